@@ -1,0 +1,105 @@
+//! A compact label set, shared between the objects that carry it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Keys and values in key order, each ended by a NUL: one allocation, and cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Labels(Arc<str>);
+
+impl Labels {
+    /// `None` if a key or value holds a NUL, which no Kubernetes label can.
+    pub fn new<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Option<Self> {
+        let sorted: BTreeMap<&str, &str> = pairs.into_iter().collect();
+        let mut packed = String::new();
+        for part in sorted.into_iter().flat_map(|(key, value)| [key, value]) {
+            if part.contains('\0') {
+                return None;
+            }
+            packed.push_str(part);
+            packed.push('\0');
+        }
+        Some(Self(packed.into()))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut rest: &str = &self.0;
+        // Labels are short, so a plain scan beats the setup of a vectorised search.
+        let mut next_part = move || {
+            let end: usize = rest.bytes().position(|byte| byte == 0)?;
+            let part: &str = &rest[..end];
+            rest = &rest[end + 1..];
+            Some(part)
+        };
+        std::iter::from_fn(move || Some((next_part()?, next_part()?)))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.iter().find(|(candidate, _)| *candidate == key).map(|(_, value)| value)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.0.len() + 32
+    }
+
+    /// Whether both are the same allocation: a quick "yes" for neighbours in a list.
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// A JSON string that is borrowed from the input unless it holds an escape.
+#[derive(Debug, Default, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Borrowed<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl<'de> Deserialize<'de> for Labels {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let pairs: Option<BTreeMap<Borrowed<'de>, Borrowed<'de>>> =
+            Deserialize::deserialize(deserializer)?;
+        Self::new(pairs.iter().flatten().map(|(key, value)| (&*key.0, &*value.0)))
+            .ok_or_else(|| D::Error::custom("a label holds a NUL"))
+    }
+}
+
+impl Serialize for Labels {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+/// Whether `text` may be a label's value.
+pub fn is_label_value(text: &str) -> bool {
+    text.is_empty() || is_label_name(text)
+}
+
+/// Whether `text` may be a label's key: a name, with an optional DNS prefix.
+pub fn is_label_key(text: &str) -> bool {
+    match text.split_once('/') {
+        Some((prefix, name)) => is_dns_subdomain(prefix) && is_label_name(name),
+        None => is_label_name(text),
+    }
+}
+
+pub fn is_dns_subdomain(text: &str) -> bool {
+    let is_inner = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    text.len() <= 253
+        && text.split('.').all(|part| has_alphanumeric_ends(part) && part.bytes().all(is_inner))
+}
+
+fn is_label_name(text: &str) -> bool {
+    let is_inner = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    text.len() <= 63 && has_alphanumeric_ends(text) && text.bytes().all(is_inner)
+}
+
+fn has_alphanumeric_ends(text: &str) -> bool {
+    let is_alphanumeric = |character: char| character.is_ascii_alphanumeric();
+    text.starts_with(is_alphanumeric) && text.ends_with(is_alphanumeric)
+}

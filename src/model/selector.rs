@@ -1,0 +1,258 @@
+//! Label selectors: the whole Kubernetes grammar, `>` and `<` included.
+
+use std::fmt;
+use std::iter::Peekable;
+use std::str::FromStr;
+
+use super::labels::{Labels, is_label_key, is_label_value};
+
+/// The selector key that picks members. It is never sent to one.
+pub const CLUSTER_KEY: &str = "fleet-metrics/cluster";
+
+/// Requirements that must all hold. They are kept sorted, so that selectors which differ only
+/// in order or spelling are equal and share a cache entry.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Selector(Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Requirement {
+    key: String,
+    test: Test,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Test {
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Exists,
+    Absent,
+    Above(i64),
+    Below(i64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("found {found:?}, expected {expected}")]
+pub struct SelectorError {
+    found: String,
+    expected: &'static str,
+}
+
+fn unexpected(found: Option<&str>, expected: &'static str) -> SelectorError {
+    SelectorError { found: found.unwrap_or_default().chars().take(80).collect(), expected }
+}
+
+impl Selector {
+    /// The selector that holds when `key` has one of `values`, which must be valid label values.
+    pub fn one_of(key: &str, values: Vec<String>) -> Self {
+        Self(vec![Requirement { key: key.to_owned(), test: Test::In(sorted(values)) }])
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|requirement| requirement.test.holds(labels.get(&requirement.key)))
+    }
+
+    /// Moves the requirements on [`CLUSTER_KEY`] into a filter of their own.
+    pub fn take_cluster_filter(&mut self) -> ClusterFilter {
+        let taken = self.0.extract_if(.., |requirement| requirement.key == CLUSTER_KEY);
+        ClusterFilter(taken.map(|requirement| requirement.test).collect())
+    }
+}
+
+/// Which members a query is limited to. The default admits all.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterFilter(Vec<Test>);
+
+impl ClusterFilter {
+    pub fn admits(&self, member: &str) -> bool {
+        self.0.iter().all(|test| test.holds(Some(member)))
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    pub fn only(member: &str) -> Self {
+        Self(vec![Test::In(vec![member.to_owned()])])
+    }
+}
+
+impl Test {
+    fn holds(&self, value: Option<&str>) -> bool {
+        let is_among = |values: &[String]| value.is_some_and(|v| values.iter().any(|x| x == v));
+        let number = || value.and_then(|text| text.parse::<i64>().ok());
+        match self {
+            Self::In(values) => is_among(values),
+            Self::NotIn(values) => !is_among(values),
+            Self::Exists => value.is_some(),
+            Self::Absent => value.is_none(),
+            Self::Above(bound) => number().is_some_and(|number| number > *bound),
+            Self::Below(bound) => number().is_some_and(|number| number < *bound),
+        }
+    }
+}
+
+fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
+    items.sort();
+    items.dedup();
+    items
+}
+
+const SYMBOLS: [char; 7] = ['=', '!', '(', ')', ',', '<', '>'];
+const BLANKS: [char; 4] = [' ', '\t', '\r', '\n'];
+
+struct Tokens<'a>(&'a str);
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = &'a str;
+
+    fn next(&mut self) -> Option<&'a str> {
+        let rest: &str = self.0.trim_start_matches(BLANKS);
+        let length: usize = if rest.starts_with("==") || rest.starts_with("!=") {
+            2
+        } else if rest.starts_with(SYMBOLS) {
+            1
+        } else {
+            rest.find(|c| SYMBOLS.contains(&c) || BLANKS.contains(&c)).unwrap_or(rest.len())
+        };
+        self.0 = &rest[length..];
+        (length > 0).then(|| &rest[..length])
+    }
+}
+
+impl FromStr for Selector {
+    type Err = SelectorError;
+
+    fn from_str(text: &str) -> Result<Self, SelectorError> {
+        let mut tokens = Tokens(text).peekable();
+        let mut requirements: Vec<Requirement> = Vec::new();
+        if tokens.peek().is_none() {
+            return Ok(Self::default());
+        }
+        loop {
+            requirements.push(parse_requirement(&mut tokens)?);
+            match tokens.next() {
+                None => return Ok(Self(sorted(requirements))),
+                Some(",") => {}
+                other => return Err(unexpected(other, "',' or the end")),
+            }
+        }
+    }
+}
+
+fn parse_requirement(tokens: &mut Peekable<Tokens<'_>>) -> Result<Requirement, SelectorError> {
+    let negated: bool = tokens.next_if_eq(&"!").is_some();
+    let key: &str = match tokens.next() {
+        Some(key) if is_label_key(key) => key,
+        other => return Err(unexpected(other, "a label key")),
+    };
+    let test: Test = match tokens.next_if(|token| !negated && *token != ",") {
+        None if negated => Test::Absent,
+        None => Test::Exists,
+        Some("=" | "==") => Test::In(vec![parse_value(tokens)?]),
+        Some("!=") => Test::NotIn(vec![parse_value(tokens)?]),
+        Some("in") => Test::In(parse_set(tokens)?),
+        Some("notin") => Test::NotIn(parse_set(tokens)?),
+        Some(">") => Test::Above(parse_bound(tokens)?),
+        Some("<") => Test::Below(parse_bound(tokens)?),
+        other => return Err(unexpected(other, "one of =, ==, !=, in, notin, > or <")),
+    };
+    Ok(Requirement { key: key.to_owned(), test })
+}
+
+/// A missing value is the empty one.
+fn parse_value(tokens: &mut Peekable<Tokens<'_>>) -> Result<String, SelectorError> {
+    let value: &str = tokens.next_if(|token| !token.starts_with(SYMBOLS)).unwrap_or_default();
+    if is_label_value(value) {
+        Ok(value.to_owned())
+    } else {
+        Err(unexpected(Some(value), "a label value"))
+    }
+}
+
+fn parse_bound(tokens: &mut Peekable<Tokens<'_>>) -> Result<i64, SelectorError> {
+    let value: String = parse_value(tokens)?;
+    value.parse().map_err(|_| unexpected(Some(&value), "an integer"))
+}
+
+fn parse_set(tokens: &mut Peekable<Tokens<'_>>) -> Result<Vec<String>, SelectorError> {
+    if tokens.next_if_eq(&"(").is_none() {
+        return Err(unexpected(tokens.next(), "'('"));
+    }
+    let mut values: Vec<String> = Vec::new();
+    loop {
+        values.push(parse_value(tokens)?);
+        match tokens.next() {
+            Some(")") => return Ok(sorted(values)),
+            Some(",") => {}
+            other => return Err(unexpected(other, "',' or ')'")),
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, Requirement { key, test }) in self.0.iter().enumerate() {
+            if position > 0 {
+                out.write_str(",")?;
+            }
+            match test {
+                Test::In(values) if values.len() == 1 => write!(out, "{key}={}", values[0]),
+                Test::NotIn(values) if values.len() == 1 => write!(out, "{key}!={}", values[0]),
+                Test::In(values) => write!(out, "{key} in ({})", values.join(",")),
+                Test::NotIn(values) => write!(out, "{key} notin ({})", values.join(",")),
+                Test::Exists => write!(out, "{key}"),
+                Test::Absent => write!(out, "!{key}"),
+                Test::Above(bound) => write!(out, "{key}>{bound}"),
+                Test::Below(bound) => write!(out, "{key}<{bound}"),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use serde::Deserialize;
+    use serde_json::{Value, json};
+
+    #[test]
+    fn agrees_with_kubernetes() {
+        let lines = include_str!("../../tests/vectors/selectors.jsonl").lines();
+        let cases: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+        let sets = Vec::<Labels>::deserialize(&cases[0]["label_sets"]).unwrap();
+        assert_eq!(cases.len(), 501);
+        for case in &cases[1..] {
+            let selector: Option<Selector> = case["selector"].as_str().unwrap().parse().ok();
+            let matches: Option<Vec<usize>> =
+                selector.map(|s| (0..sets.len()).filter(|i| s.matches(&sets[*i])).collect());
+            assert_eq!(json!(matches), case["matches"], "{case}");
+        }
+    }
+
+    #[test]
+    fn the_cluster_key_is_split_off() {
+        let mut selector: Selector = "fleet-metrics/cluster notin (a,b),app=web".parse().unwrap();
+        let filter = selector.take_cluster_filter();
+        assert_eq!(selector.to_string(), "app=web");
+        assert_eq!(["a", "b", "c"].map(|name| filter.admits(name)), [false, false, true]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn printing_keeps_the_meaning(
+            terms in prop::collection::vec("!?[ab]|(in|a)(=|==|!=)(in|x|)|a[<>][0-9]|b (not)?in \\([xy]?(,[xy]?){0,3}\\)", 0..4)
+        ) {
+            let selector: Selector = terms.join(" , ").parse().unwrap();
+            prop_assert_eq!(selector.to_string().parse(), Ok(selector));
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The resource usage of many pods or nodes, packed for a long stay in memory.
+//!
+//! A sample's timestamp, window and usage are kept as fields 2 to 4 of its protobuf message.
+//! That is the smallest form, and the one that autoscalers ask for.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::duration::GoDuration;
+use super::labels::Labels;
+use super::protobuf::{Append, Field, Fields};
+use super::query::{Kind, Pick};
+
+/// Samples sorted by namespace and name.
+#[derive(Debug, Default)]
+pub struct UsageSet {
+    rows: Vec<Row>,
+    namespaces: Vec<Box<str>>,
+    label_sets: Vec<Labels>,
+    names: String,
+    bodies: Vec<u8>,
+}
+
+/// Positions in the other fields of a [`UsageSet`]. Replies are capped far below 4 GiB.
+#[derive(Clone, Debug)]
+struct Row {
+    namespace: u32,
+    labels: u32,
+    name: Range<u32>,
+    body: Range<u32>,
+}
+
+fn span(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
+}
+
+impl UsageSet {
+    pub fn count(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn share_namespace(&self, first: u32, second: u32) -> bool {
+        let (first, second) = (&self.rows[first as usize], &self.rows[second as usize]);
+        first.namespace == second.namespace || self.key(first).0 == self.key(second).0
+    }
+
+    /// Roughly the bytes held.
+    pub fn weight(&self) -> usize {
+        let labels: usize = self.label_sets.iter().map(Labels::weight).sum();
+        size_of_val(self.rows.as_slice()) + self.names.len() + self.bodies.len() + labels
+    }
+
+    pub fn sample(&self, position: u32) -> Sample<'_> {
+        let row: &Row = &self.rows[position as usize];
+        let (namespace, name) = self.key(row);
+        let labels: &Labels = &self.label_sets[row.labels as usize];
+        Sample { namespace, name, labels, body: &self.bodies[span(&row.body)] }
+    }
+
+    /// The positions of the samples in `namespace`, or in all, that `pick` admits.
+    pub fn select(&self, namespace: Option<&str>, pick: &Pick) -> Vec<u32> {
+        let range: Range<usize> = namespace.map_or(0..self.rows.len(), |wanted| {
+            let start: usize = self.rows.partition_point(|row| self.key(row).0 < wanted);
+            start..start + self.rows[start..].partition_point(|row| self.key(row).0 == wanted)
+        });
+        // Replicas are neighbours and share their labels, so one verdict serves a whole run.
+        let mut last_verdict: Option<(u32, bool)> = None;
+        let admitted = range.filter(|position| {
+            let row: &Row = &self.rows[*position];
+            match (pick, last_verdict) {
+                (Pick::All, _) => true,
+                (Pick::Named(name), _) => self.key(row).1 == name,
+                (Pick::Matching(_), Some((labels, verdict))) if labels == row.labels => verdict,
+                (Pick::Matching(selector), _) => {
+                    let verdict: bool = selector.matches(&self.label_sets[row.labels as usize]);
+                    last_verdict = Some((row.labels, verdict));
+                    verdict
+                }
+            }
+        });
+        admitted.map(|position| position as u32).collect()
+    }
+
+    fn key(&self, row: &Row) -> (&str, &str) {
+        (&self.namespaces[row.namespace as usize], &self.names[span(&row.name)])
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct UsageSetBuilder {
+    set: UsageSet,
+    label_positions: HashMap<Labels, u32>,
+}
+
+impl UsageSetBuilder {
+    /// Adds a sample whose body was written by a [`BodyWriter`].
+    pub fn push(&mut self, sample: Sample<'_>) {
+        let set: &mut UsageSet = &mut self.set;
+        if set.namespaces.last().is_none_or(|last| **last != *sample.namespace) {
+            set.namespaces.push(sample.namespace.into());
+        }
+        let labels: u32 = match set.label_sets.last() {
+            Some(last) if last.is_shared_with(sample.labels) => set.label_sets.len() as u32 - 1,
+            _ => *self.label_positions.entry(sample.labels.clone()).or_insert_with(|| {
+                set.label_sets.push(sample.labels.clone());
+                set.label_sets.len() as u32 - 1
+            }),
+        };
+        let (name_start, body_start) = (set.names.len() as u32, set.bodies.len() as u32);
+        set.names.push_str(sample.name);
+        set.bodies.extend_from_slice(sample.body);
+        set.rows.push(Row {
+            namespace: set.namespaces.len() as u32 - 1,
+            labels,
+            name: name_start..set.names.len() as u32,
+            body: body_start..set.bodies.len() as u32,
+        });
+    }
+
+    pub fn finish(self) -> UsageSet {
+        let mut set: UsageSet = self.set;
+        let mut rows: Vec<Row> = std::mem::take(&mut set.rows);
+        rows.sort_by(|a, b| set.key(a).cmp(&set.key(b)));
+        rows.dedup_by(|a, b| set.key(a) == set.key(b));
+        set.rows = rows;
+        set.rows.shrink_to_fit();
+        set.label_sets.shrink_to_fit();
+        set.names.shrink_to_fit();
+        set.bodies.shrink_to_fit();
+        set
+    }
+}
+
+/// Writes the body of one sample.
+pub struct BodyWriter<'a>(&'a mut Vec<u8>);
+
+impl<'a> BodyWriter<'a> {
+    /// Starts afresh in `buffer`. The timestamp is in Unix seconds.
+    pub fn new(buffer: &'a mut Vec<u8>, timestamp: Option<i64>, window: GoDuration) -> Self {
+        buffer.clear();
+        buffer.message_field(2, |time| timestamp.into_iter().for_each(|s| time.number_field(1, s)));
+        buffer.message_field(3, |duration| duration.number_field(1, window.0));
+        Self(buffer)
+    }
+
+    /// Adds a pod's container. For a node, call it once; `name` is then unused.
+    pub fn part(&mut self, kind: Kind, name: &str, usage: &[(impl AsRef<str>, impl AsRef<str>)]) {
+        let write_usage = |out: &mut Vec<u8>, number: u8| {
+            for (resource, amount) in usage {
+                out.message_field(number, |entry| {
+                    entry.bytes_field(1, resource.as_ref());
+                    entry.message_field(2, |quantity| quantity.bytes_field(1, amount.as_ref()));
+                });
+            }
+        };
+        match kind {
+            Kind::Node => write_usage(self.0, 4),
+            Kind::Pod => self.0.message_field(4, |container| {
+                container.bytes_field(1, name);
+                write_usage(container, 2);
+            }),
+        }
+    }
+}
+
+/// One pod's or node's usage. A node's namespace is empty.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub labels: &'a Labels,
+    pub body: &'a [u8],
+}
+
+/// A pod's container, or the whole of a node.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    pub name: &'a str,
+    message: &'a [u8],
+    usage_field: u64,
+}
+
+fn repeated(message: &[u8], wanted: u64) -> impl Iterator<Item = Field<'_>> {
+    Fields(message).flatten().filter(move |(number, _)| *number == wanted).map(|(_, field)| field)
+}
+
+impl<'a> Sample<'a> {
+    /// In Unix seconds.
+    pub fn timestamp(self) -> Option<i64> {
+        repeated(self.body, 2).next()?.wrapped_number().ok()?
+    }
+
+    pub fn window(self) -> GoDuration {
+        let nanos = repeated(self.body, 3).next().and_then(|field| field.wrapped_number().ok()?);
+        GoDuration(nanos.unwrap_or_default())
+    }
+
+    pub fn parts(self, kind: Kind) -> impl Iterator<Item = Part<'a>> {
+        let node =
+            (kind == Kind::Node).then_some(Part { name: "", message: self.body, usage_field: 4 });
+        let containers = repeated(if kind == Kind::Pod { self.body } else { &[] }, 4);
+        node.into_iter().chain(containers.filter_map(|field| {
+            let message: &[u8] = field.bytes().ok()?;
+            Some(Part { name: repeated(message, 1).next()?.text().ok()?, message, usage_field: 2 })
+        }))
+    }
+}
+
+impl<'a> Part<'a> {
+    /// Each resource with its amount, in the member's own spelling.
+    pub fn usage(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        repeated(self.message, self.usage_field).filter_map(|entry| {
+            let (resource, quantity) = entry.pair().ok()?;
+            Some((resource.text().ok()?, quantity.pair().ok()?.0.text().ok()?))
+        })
+    }
+}
