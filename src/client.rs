@@ -1,0 +1,159 @@
+//! An HTTP/2 client for one Kubernetes API server, member or control plane.
+//!
+//! kube's own stack speaks only HTTP/1.1, has no read deadline or size cap, and runs exec plugins
+//! without a timeout. This one has all four, and plugs into kube for typed calls.
+
+pub mod access;
+mod connector;
+mod exec;
+pub mod failure;
+pub mod kubeconfig;
+pub mod reply;
+mod session;
+pub mod tls;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response, header};
+use http_body_util::Full;
+use tokio::sync::watch;
+
+use access::Access;
+use failure::Failure;
+use reply::{Limits, Reply};
+pub use session::ReplyBody;
+use session::Session;
+
+pub const JSON: &str = "application/json";
+/// An API server itself gives up on a request after a minute.
+const LONGEST_SILENCE: Duration = Duration::from_secs(65);
+
+/// A handle to one API server. Its address and credentials can be replaced while it is in use.
+#[derive(Clone)]
+pub struct Client {
+    session: watch::Sender<Result<Arc<Session>, Failure>>,
+}
+
+impl Client {
+    /// Never fails: with unusable settings, each call fails and names the cause.
+    pub fn new(access: Result<&Access, &String>) -> Self {
+        Self { session: watch::Sender::new(open_session(access)) }
+    }
+
+    /// A client that takes on each new value of `access`.
+    pub fn following(mut access: watch::Receiver<Access>) -> Result<Self, Failure> {
+        let client = Self::new(Ok(&access.borrow_and_update()));
+        client.session()?;
+        let follower: Self = client.clone();
+        tokio::spawn(async move {
+            while access.changed().await.is_ok() {
+                follower.replace(Ok(&access.borrow_and_update()));
+            }
+        });
+        Ok(client)
+    }
+
+    pub fn replace(&self, access: Result<&Access, &String>) {
+        self.session.send_modify(|session| *session = open_session(access));
+    }
+
+    /// Completes at the first [`Client::replace`] after this call.
+    pub fn replaced(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.session.subscribe();
+        async move {
+            if changes.changed().await.is_err() {
+                std::future::pending::<()>().await;
+            }
+        }
+    }
+
+    fn session(&self) -> Result<Arc<Session>, Failure> {
+        self.session.borrow().clone()
+    }
+
+    /// Sends a request whose URI is a path. Any status counts as an answer, and the caller has to
+    /// bound the reading of the body.
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<ReplyBody>, Failure> {
+        let session: Arc<Session> = self.session()?;
+        tokio::time::timeout(LONGEST_SILENCE, session.send(request.map(Full::new)))
+            .await
+            .map_err(|_| Failure::Timeout)?
+    }
+
+    /// Sends a GET and returns its body unread, if the status is a success.
+    pub async fn open(
+        &self,
+        path: &str,
+        accept: &str,
+        limits: Limits,
+    ) -> Result<ReplyBody, Failure> {
+        let request = Request::get(path).header(header::ACCEPT, accept);
+        Ok(self.exchange(request, Bytes::new(), limits).await?.into_body())
+    }
+
+    pub async fn get(&self, path: &str, accept: &str, limits: Limits) -> Result<Reply, Failure> {
+        self.get_reporting(path, accept, limits, || ()).await
+    }
+
+    /// Calls `on_progress` whenever a part of the reply arrives.
+    pub async fn get_reporting(
+        &self,
+        path: &str,
+        accept: &str,
+        limits: Limits,
+        on_progress: impl Fn(),
+    ) -> Result<Reply, Failure> {
+        let request = Request::get(path)
+            .header(header::ACCEPT, accept)
+            .header(header::ACCEPT_ENCODING, "gzip");
+        Reply::read(self.exchange(request, Bytes::new(), limits).await?, limits, on_progress).await
+    }
+
+    pub async fn post(&self, path: &str, json: Bytes, limits: Limits) -> Result<Reply, Failure> {
+        let request =
+            Request::post(path).header(header::ACCEPT, JSON).header(header::CONTENT_TYPE, JSON);
+        Reply::read(self.exchange(request, json, limits).await?, limits, || ()).await
+    }
+
+    async fn exchange(
+        &self,
+        request: http::request::Builder,
+        body: Bytes,
+        limits: Limits,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        let request = request.body(Full::new(body)).map_err(Failure::settings)?;
+        let session: Arc<Session> = self.session()?;
+        let response = tokio::time::timeout(limits.silence, session.send(request))
+            .await
+            .map_err(|_| Failure::Timeout)??;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        Err(match reply::refusal(response, limits).await {
+            Failure::Status { code, message } => {
+                Failure::status(code, &session.without_credentials(&message))
+            }
+            other => other,
+        })
+    }
+
+    /// The same connection behind kube's typed API and watchers.
+    pub fn typed(&self) -> kube::Client {
+        let client: Self = self.clone();
+        let service = tower::service_fn(move |request: Request<kube::client::Body>| {
+            let client: Self = client.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let body: Bytes = body.collect_bytes().await.map_err(Failure::settings)?;
+                client.send(Request::from_parts(head, body)).await
+            }
+        });
+        kube::Client::new(service, "default")
+    }
+}
+
+fn open_session(access: Result<&Access, &String>) -> Result<Arc<Session>, Failure> {
+    Session::new(access.map_err(Failure::settings)?).map(Arc::new)
+}

@@ -1,0 +1,138 @@
+//! Runs a kubeconfig's credential plugin, and keeps its answer until that expires.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use http::HeaderValue;
+use jiff::Timestamp;
+use rustls::sign::CertifiedKey;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::process::Command;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::access::ExecPlugin;
+use super::failure::Failure;
+use super::{session, tls};
+
+const RUN_TIMEOUT: Duration = Duration::from_secs(12);
+/// A plugin that fails, or whose credentials are refused, runs no more often than this.
+const RERUN_PAUSE: Duration = Duration::from_secs(2);
+/// Credentials are renewed this long before they expire.
+const RENEWAL_MARGIN_SECONDS: i64 = 10;
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+pub struct Issued {
+    pub authorization: Option<HeaderValue>,
+    pub identity: Option<Arc<CertifiedKey>>,
+    expires: Option<Timestamp>,
+}
+
+struct Run {
+    ended: Instant,
+    outcome: Result<Arc<Issued>, Failure>,
+}
+
+pub struct ExecCredentials {
+    plugin: ExecPlugin,
+    /// Locked while the plugin runs, so that concurrent requests share one run.
+    last_run: Mutex<Option<Run>>,
+    last_issued: ArcSwapOption<Issued>,
+    refused: AtomicBool,
+}
+
+impl ExecCredentials {
+    pub fn new(plugin: ExecPlugin) -> Self {
+        Self { plugin, last_run: Mutex::default(), last_issued: None.into(), refused: false.into() }
+    }
+
+    pub async fn current(&self) -> Result<Arc<Issued>, Failure> {
+        let mut last_run = self.last_run.lock().await;
+        let is_valid = |issued: &Arc<Issued>| {
+            let renew_by: i64 = Timestamp::now().as_second() + RENEWAL_MARGIN_SECONDS;
+            !self.refused.load(Ordering::Relaxed)
+                && issued.expires.is_none_or(|expires| expires.as_second() > renew_by)
+        };
+        if let Some(Run { ended, outcome }) = &*last_run
+            && (ended.elapsed() < RERUN_PAUSE || outcome.as_ref().is_ok_and(is_valid))
+        {
+            return outcome.clone();
+        }
+        let outcome = tokio::time::timeout(RUN_TIMEOUT, run(&self.plugin))
+            .await
+            .unwrap_or_else(|_| Err(format!("did not finish in {RUN_TIMEOUT:?}")))
+            .map_err(|cause| {
+                Failure::settings(format!("exec plugin {:?} {cause}", self.plugin.command))
+            });
+        self.refused.store(false, Ordering::Relaxed);
+        self.last_issued.store(outcome.as_ref().ok().cloned());
+        *last_run = Some(Run { ended: Instant::now(), outcome: outcome.clone() });
+        outcome
+    }
+
+    pub fn mark_refused(&self) {
+        self.refused.store(true, Ordering::Relaxed);
+    }
+
+    pub fn last_authorization(&self) -> Option<HeaderValue> {
+        self.last_issued.load().as_ref()?.authorization.clone()
+    }
+}
+
+/// Neither output stream is ever quoted: both can hold a credential.
+async fn run(plugin: &ExecPlugin) -> Result<Arc<Issued>, String> {
+    let mut input = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
+    if let Some(cluster) = &plugin.cluster_info {
+        input["spec"]["cluster"] = cluster.clone();
+    }
+    let mut child = Command::new(&plugin.command)
+        .args(&plugin.args)
+        .envs(plugin.env.iter().cloned())
+        .env("KUBERNETES_EXEC_INFO", input.to_string())
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| format!("cannot be started: {error}"))?;
+    let mut output: Vec<u8> = Vec::new();
+    if let Some(stdout) = child.stdout.take() {
+        let read = stdout.take(MAX_OUTPUT_BYTES).read_to_end(&mut output).await;
+        read.map_err(|error| format!("cannot be read: {error}"))?;
+    }
+    let status = child.wait().await.map_err(|error| format!("was lost: {error}"))?;
+    if !status.success() {
+        return Err(format!("failed ({status}); run it by hand to see why"));
+    }
+    parse_output(&output).map(Arc::new).ok_or_else(|| "printed no usable ExecCredential".to_owned())
+}
+
+fn parse_output(output: &[u8]) -> Option<Issued> {
+    #[derive(Deserialize)]
+    struct Credential {
+        status: Status,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Status {
+        token: Option<String>,
+        client_certificate_data: Option<String>,
+        client_key_data: Option<String>,
+        expiration_timestamp: Option<String>,
+    }
+    let status: Status = serde_json::from_slice::<Credential>(output).ok()?.status;
+    let token = status.token.filter(|token| !token.is_empty());
+    let pair = status.client_certificate_data.zip(status.client_key_data);
+    let identity = pair.map(|(chain, key)| tls::certified_key(chain.as_bytes(), key.as_bytes()));
+    let issued = Issued {
+        authorization: token.as_deref().map(session::bearer).transpose().ok()?,
+        identity: identity.transpose().ok()?,
+        expires: status.expiration_timestamp.map(|time| time.parse()).transpose().ok()?,
+    };
+    (issued.authorization.is_some() || issued.identity.is_some()).then_some(issued)
+}

@@ -1,0 +1,180 @@
+//! The connections and credentials that belong to one [`Access`].
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
+use http_body_util::Full;
+use hyper::body::{Body, Frame, Incoming};
+use hyper_util::client::legacy::Client as HttpClient;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use parking_lot::Mutex;
+
+use super::access::Access;
+use super::connector::Connector;
+use super::exec::ExecCredentials;
+use super::failure::Failure;
+use super::tls::{self, ClientIdentity};
+
+/// API servers allow as few as 100 streams on a connection, and watches hold theirs for good.
+const STREAMS_PER_CONNECTION: usize = 90;
+/// Together these notice a dead connection within 25 seconds.
+const PING_INTERVAL: Duration = Duration::from_secs(15);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const USER_AGENT: &str = concat!("fleet-metrics/", env!("CARGO_PKG_VERSION"));
+
+/// A pool that holds one HTTP/2 connection. Its reference count is its number of open streams.
+type Lane = Arc<HttpClient<Connector, Full<Bytes>>>;
+
+pub struct Session {
+    base_url: String,
+    headers: HeaderMap,
+    exec: Option<ExecCredentials>,
+    identity: Arc<ClientIdentity>,
+    connector: Connector,
+    lanes: Mutex<Vec<Lane>>,
+}
+
+impl Session {
+    pub fn new(access: &Access) -> Result<Self, Failure> {
+        let server: Uri = parse_server(&access.server)?;
+        let identity = Arc::new(ClientIdentity::default());
+        if let Some((chain, key)) = &access.identity {
+            identity.set(tls::certified_key(chain, key).map_err(Failure::settings)?);
+        }
+        let mut headers: HeaderMap = header_map(&access.headers)?;
+        headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        if let Some(token) = &access.token {
+            headers.insert(header::AUTHORIZATION, bearer(token)?);
+        } else if let Some((user, password)) = &access.basic {
+            headers.insert(header::AUTHORIZATION, basic(user, password)?);
+        }
+        Ok(Self {
+            base_url: server.to_string().trim_end_matches('/').to_owned(),
+            headers,
+            exec: access.exec.clone().map(ExecCredentials::new),
+            connector: Connector::new(access, &server, identity.clone())?,
+            identity,
+            lanes: Mutex::default(),
+        })
+    }
+
+    /// Sends a request whose URI is a path. Any status counts as an answer.
+    pub async fn send(
+        &self,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        let path: &str = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        *request.uri_mut() =
+            format!("{}{path}", self.base_url).parse().map_err(Failure::settings)?;
+        request.headers_mut().extend(self.headers.clone());
+        if let Some(exec) = &self.exec {
+            let issued = exec.current().await?;
+            if let Some(authorization) = &issued.authorization {
+                request.headers_mut().insert(header::AUTHORIZATION, authorization.clone());
+            }
+            if issued.identity.as_ref().is_some_and(|key| self.identity.set(key.clone())) {
+                // Open connections would go on presenting the old certificate.
+                self.lanes.lock().clear();
+            }
+        }
+        let lane: Lane = self.free_lane();
+        let response = lane.request(request).await.map_err(|error| Failure::unreachable(&error))?;
+        if let (Some(exec), StatusCode::UNAUTHORIZED) = (&self.exec, response.status()) {
+            exec.mark_refused();
+        }
+        Ok(response.map(|body| ReplyBody { body, _lane: lane }))
+    }
+
+    /// Removes our own credentials from a server's message, in case it echoes them.
+    pub fn without_credentials(&self, message: &str) -> String {
+        let issued = self.exec.as_ref().and_then(ExecCredentials::last_authorization);
+        let values = self.headers.get(header::AUTHORIZATION).into_iter().chain(&issued);
+        let secrets = values.filter_map(|value| Some(value.to_str().ok()?.split_once(' ')?.1));
+        secrets.fold(message.to_owned(), |text, secret| text.replace(secret, "[hidden]"))
+    }
+
+    fn free_lane(&self) -> Lane {
+        let mut lanes = self.lanes.lock();
+        if let Some(lane) =
+            lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION)
+        {
+            return lane.clone();
+        }
+        let lane: Lane = Arc::new(
+            HttpClient::builder(TokioExecutor::new())
+                .timer(TokioTimer::new())
+                .pool_timer(TokioTimer::new())
+                .http2_keep_alive_interval(PING_INTERVAL)
+                .http2_keep_alive_timeout(PING_TIMEOUT)
+                .http2_keep_alive_while_idle(true)
+                .build(self.connector.clone()),
+        );
+        lanes.push(lane.clone());
+        lane
+    }
+}
+
+/// Like kubectl, takes an address without a scheme to mean HTTPS.
+fn parse_server(server: &str) -> Result<Uri, Failure> {
+    let url: String =
+        if server.contains("://") { server.to_owned() } else { format!("https://{server}") };
+    let is_usable = |uri: &Uri| {
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.query().is_none()
+            && uri.authority().is_some_and(|host| !host.as_str().contains('@'))
+    };
+    url.parse().ok().filter(is_usable).ok_or_else(|| {
+        Failure::settings("the server's address must be an http or https URL with no user or query")
+    })
+}
+
+pub(super) fn header_map(pairs: &[(String, String)]) -> Result<HeaderMap, Failure> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in pairs {
+        let name: HeaderName = name
+            .parse()
+            .map_err(|_| Failure::settings(format!("{name:?} is not a header name")))?;
+        let value: HeaderValue = sensitive(value, &format!("the value of header {name}"))?;
+        headers.try_append(name, value).map_err(Failure::settings)?;
+    }
+    Ok(headers)
+}
+
+pub(super) fn bearer(token: &str) -> Result<HeaderValue, Failure> {
+    sensitive(&format!("Bearer {}", token.trim()), "the token")
+}
+
+pub(super) fn basic(user: &str, password: &str) -> Result<HeaderValue, Failure> {
+    let encoded: String = BASE64_STANDARD.encode(format!("{user}:{password}"));
+    sensitive(&format!("Basic {encoded}"), "the password")
+}
+
+fn sensitive(text: &str, what: &str) -> Result<HeaderValue, Failure> {
+    let mut value = HeaderValue::from_str(text)
+        .map_err(|_| Failure::settings(format!("{what} holds a control character")))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+/// A response body that counts against its connection until it is dropped.
+pub struct ReplyBody {
+    body: Incoming,
+    _lane: Lane,
+}
+
+impl Body for ReplyBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+}
