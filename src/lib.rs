@@ -1,6 +1,10 @@
 #[doc(hidden)]
 pub mod client;
 #[doc(hidden)]
+pub mod member;
+#[doc(hidden)]
 pub mod model;
+#[doc(hidden)]
+pub mod pacing;
 #[doc(hidden)]
 pub mod reload;
