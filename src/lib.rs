@@ -1,6 +1,10 @@
 #[doc(hidden)]
 pub mod client;
 #[doc(hidden)]
+pub mod fleet;
+#[doc(hidden)]
+pub mod inventory;
+#[doc(hidden)]
 pub mod member;
 #[doc(hidden)]
 pub mod model;

@@ -1,0 +1,106 @@
+//! The fleet as one cluster: the controller, the fan-out and the merge rules.
+
+pub mod config;
+mod controller;
+pub mod core_objects;
+mod gather;
+mod namesakes;
+pub mod usage;
+mod values;
+pub mod warnings;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::inventory::Inventory;
+use crate::member::{Member, Settings};
+use crate::model::quantity::QuantityError;
+use crate::model::query::{Api, Query};
+use crate::model::selector::ClusterFilter;
+use config::Config;
+
+/// A query, with the members that it is put to and the time by which it must be answered.
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub query: Query,
+    pub clusters: ClusterFilter,
+    pub deadline: Instant,
+}
+
+/// A merged answer. Without warnings it is complete and fresh.
+#[derive(Debug)]
+pub struct Answer<T> {
+    pub value: T,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum QueryError {
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("not found")]
+    NotFound,
+    /// The name exists in each of these members.
+    #[error("ambiguous")]
+    Ambiguous(Vec<String>),
+    #[error("the merged value cannot be represented: {0}")]
+    Arithmetic(#[from] QuantityError),
+}
+
+/// The members that run at one moment, in name order.
+#[derive(Default)]
+struct Roster {
+    members: Vec<Arc<Member>>,
+    /// The inventories that have never been read, each with the cause.
+    unread: Vec<(&'static str, String)>,
+}
+
+pub struct Fleet {
+    roster: ArcSwap<Roster>,
+    config: watch::Receiver<Arc<Config>>,
+    is_ready: watch::Sender<bool>,
+}
+
+impl Fleet {
+    pub fn start(
+        inventories: Vec<Inventory>,
+        settings: Settings,
+        config: watch::Receiver<Arc<Config>>,
+    ) -> Arc<Self> {
+        let unread =
+            inventories.iter().map(|inventory| (inventory.name, "starting".to_owned())).collect();
+        let roster = ArcSwap::from_pointee(Roster { members: Vec::new(), unread });
+        let fleet = Arc::new(Self { roster, config, is_ready: watch::Sender::new(false) });
+        tokio::spawn(controller::run(fleet.clone(), inventories, Arc::new(settings)));
+        fleet
+    }
+
+    /// Once true, it stays true: a failing member must not take the server out of service.
+    pub fn is_ready(&self) -> bool {
+        *self.is_ready.borrow()
+    }
+
+    pub async fn until_ready(&self) {
+        let _ = self.is_ready.subscribe().wait_for(|is_ready| *is_ready).await;
+    }
+
+    /// The metric names that any member advertises, each once, with whether it is namespaced.
+    pub fn advertised(&self, api: Api) -> std::collections::BTreeMap<String, bool> {
+        let mut names = std::collections::BTreeMap::<String, bool>::new();
+        for catalog in self.roster.load().members.iter().filter_map(|member| member.catalog()) {
+            for entry in catalog.metrics(api) {
+                if !names.contains_key(&*entry.name) {
+                    names.insert(entry.name.to_string(), entry.namespaced);
+                }
+            }
+        }
+        names
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+}

@@ -1,0 +1,230 @@
+//! The `--config` file: how values merge, and what becomes of namesakes.
+
+use anyhow::{Context, anyhow, ensure};
+use serde::de::Visitor;
+use serde::{Deserialize, Deserializer};
+
+use crate::model::query::{Kind, Query, Series};
+use crate::model::text::{decode_file, printable};
+use crate::model::value::Merge;
+
+const API_VERSION: &str = "fleet-metrics/v1";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    #[serde(deserialize_with = "api_version")]
+    api_version: (),
+    rules: Option<Vec<Rule>>,
+    namesakes: Option<NamesakeSettings>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Rule {
+    metric: String,
+    #[serde(default, deserialize_with = "merge")]
+    merge: Option<Merge>,
+    #[serde(default)]
+    allow_partial: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+struct NamesakeSettings {
+    #[serde(deserialize_with = "pod_namesakes")]
+    pods: Namesakes,
+    #[serde(deserialize_with = "node_namesakes")]
+    nodes: Namesakes,
+}
+
+/// What becomes of resource metrics that have one name in several members.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Namesakes {
+    #[default]
+    Keep,
+    Qualify,
+    Mean,
+}
+
+/// How one query's values merge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub merge: Merge,
+    pub allows_partial: bool,
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
+        let has_content = |line: &str| !line.trim().is_empty() && !line.trim().starts_with('#');
+        ensure!(
+            text.lines().any(has_content),
+            "line 1: the file is empty; it needs `apiVersion: {API_VERSION}`"
+        );
+        serde_saphyr::from_str(&text)
+            .map_err(|error| anyhow!(printable(&error.without_snippet().to_string(), 300)))
+    }
+
+    pub fn namesakes(&self, kind: Kind) -> Namesakes {
+        let settings = self.namesakes.clone().unwrap_or_default();
+        if kind == Kind::Pod { settings.pods } else { settings.nodes }
+    }
+
+    /// The first rule that matches the metric decides.
+    pub fn policy(&self, query: &Query) -> Policy {
+        let (metric, usual): (&str, Merge) = match &query.series {
+            // A queue that several members watch counts once.
+            Series::External { metric } => (metric, Merge::Max),
+            // A sum would over-scale a StatefulSet once for each member.
+            Series::Custom { metric, .. } if query.kind().is_some() => (metric, Merge::Mean),
+            Series::Custom { metric, .. } => (metric, Merge::Sum),
+            Series::Usage(_) => ("", Merge::Mean),
+        };
+        let rule: Option<&Rule> =
+            self.rules.iter().flatten().find(|rule| matches_pattern(&rule.metric, metric));
+        Policy {
+            merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
+            allows_partial: rule.is_some_and(|rule| rule.allow_partial),
+        }
+    }
+}
+
+/// `*` stands for any run of characters. Case is ignored, since clients lower-case some names.
+pub fn matches_pattern(pattern: &str, name: &str) -> bool {
+    let (pattern, name) = (pattern.to_ascii_lowercase(), name.to_ascii_lowercase());
+    let mut pieces = pattern.split('*');
+    let Some(mut rest) = name.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
+    let Some(last) = pieces.next_back() else { return rest.is_empty() };
+    for piece in pieces {
+        let Some((_, after)) = rest.split_once(piece) else { return false };
+        rest = after;
+    }
+    rest.ends_with(last)
+}
+
+/// Reads one of a few words, in any letter case. It fails inside the visitor, where the parser
+/// still knows the line.
+struct OneOf<T: 'static>(&'static [(&'static str, T)]);
+
+impl<T: Copy> Visitor<'_> for OneOf<T> {
+    type Value = T;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let words: Vec<&str> = self.0.iter().map(|(word, _)| *word).collect();
+        out.write_str(&words.join(" or "))
+    }
+
+    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<T, E> {
+        let found = self.0.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+        let expected: &dyn serde::de::Expected = &self;
+        found
+            .map(|(_, value)| *value)
+            .ok_or_else(|| E::custom(format!("found {text:?}, expected {expected}")))
+    }
+}
+
+fn api_version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    input.deserialize_string(OneOf(&[(API_VERSION, ())]))
+}
+
+fn merge<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Merge>, D::Error> {
+    let words =
+        &[("sum", Merge::Sum), ("mean", Merge::Mean), ("max", Merge::Max), ("min", Merge::Min)];
+    input.deserialize_string(OneOf(words)).map(Some)
+}
+
+fn pod_namesakes<'de, D: Deserializer<'de>>(input: D) -> Result<Namesakes, D::Error> {
+    input.deserialize_string(OneOf(&[
+        ("keep", Namesakes::Keep),
+        ("qualify", Namesakes::Qualify),
+        ("mean", Namesakes::Mean),
+    ]))
+}
+
+fn node_namesakes<'de, D: Deserializer<'de>>(input: D) -> Result<Namesakes, D::Error> {
+    input.deserialize_string(OneOf(&[("keep", Namesakes::Keep), ("qualify", Namesakes::Qualify)]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::query::Pick;
+    use proptest::prelude::*;
+
+    const CONFIG: &str = "apiVersion: fleet-metrics/v1
+rules:
+  - metric: queue_*_depth
+    merge: sum
+    allowPartial: true
+  - metric: '*_ratio'
+    merge: min
+namesakes:
+  pods: mean
+";
+
+    #[test]
+    fn the_first_matching_rule_decides() {
+        let config = Config::parse(CONFIG.as_bytes()).unwrap();
+        let policy = |metric: &str| {
+            let series = Series::External { metric: metric.to_owned() };
+            let policy = config.policy(&Query { series, namespace: None, pick: Pick::All });
+            (policy.merge, policy.allows_partial)
+        };
+        assert_eq!(policy("Queue_a_depth"), (Merge::Sum, true));
+        assert_eq!(policy("hit_ratio"), (Merge::Min, false));
+        assert_eq!(policy("queue_depth"), (Merge::Max, false));
+        assert_eq!(
+            [Kind::Pod, Kind::Node].map(|kind| config.namesakes(kind)),
+            [Namesakes::Mean, Namesakes::Keep]
+        );
+    }
+
+    #[test]
+    fn how_the_file_was_saved_changes_nothing() {
+        let windows = format!(
+            "\u{feff}{}",
+            CONFIG.replace('\n', "\r\n").replace("sum", "SUM").replace("mean", "Mean")
+        );
+        assert_eq!(
+            Config::parse(windows.as_bytes()).unwrap(),
+            Config::parse(CONFIG.as_bytes()).unwrap()
+        );
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_its_line_and_cause() {
+        for (from, to, line, cause) in [
+            ("merge: min", "merge: median", "line 7", "sum or mean or max or min"),
+            ("allowPartial", "partial", "line 5", "partial"),
+            ("/v1", "/v9", "line 1", "fleet-metrics/v1"),
+            ("pods: mean", "nodes: mean", "line 9", "keep or qualify"),
+            ("apiVersion: fleet-metrics/v1\n", "", "line", "apiVersion"),
+            (CONFIG, "# nothing\n", "line 1", "empty"),
+        ] {
+            let error = Config::parse(CONFIG.replace(from, to).as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(line) && error.contains(cause), "{error}");
+        }
+    }
+
+    fn matches_by_backtracking(pattern: &[u8], name: &[u8]) -> bool {
+        match pattern.split_first() {
+            None => name.is_empty(),
+            Some((b'*', rest)) => {
+                (0..=name.len()).any(|skip| matches_by_backtracking(rest, &name[skip..]))
+            }
+            Some((byte, rest)) => {
+                name.first() == Some(byte) && matches_by_backtracking(rest, &name[1..])
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn patterns_agree_with_backtracking(pattern in "[ab*]{0,5}", name in "[ab]{0,5}") {
+            prop_assert_eq!(matches_pattern(&pattern, &name), matches_by_backtracking(pattern.as_bytes(), name.as_bytes()));
+        }
+    }
+}

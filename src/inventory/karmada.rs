@@ -1,0 +1,91 @@
+//! Members from Karmada's `Cluster` objects.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use kube::api::DynamicObject;
+use serde::Deserialize;
+use tokio::sync::Notify;
+
+use super::mirror::{Mirror, Selection};
+use super::names::member_name;
+use super::secrets::{Secrets, Unusable};
+use super::{Inventory, Listing, MemberSpec, Presence, require_condition};
+use crate::client::access::Access;
+
+pub const API_VERSION: &str = "cluster.karmada.io/v1alpha1";
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    api_endpoint: String,
+    secret_ref: Option<SecretRef>,
+    #[serde(rename = "insecureSkipTLSVerification")]
+    skip_verification: bool,
+    #[serde(rename = "proxyURL")]
+    proxy_url: String,
+    proxy_header: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, PartialEq)]
+struct SecretRef {
+    namespace: String,
+    name: String,
+}
+
+#[derive(PartialEq)]
+struct Cluster {
+    readiness: Result<(), String>,
+    spec: Option<Spec>,
+}
+
+fn reduce(object: DynamicObject) -> Cluster {
+    let readiness: Result<(), String> = match object.metadata.deletion_timestamp {
+        Some(_) => Err("it is being deleted".to_owned()),
+        None => require_condition(&object.data["status"]["conditions"], "Ready"),
+    };
+    Cluster { readiness, spec: Spec::deserialize(&object.data["spec"]).ok() }
+}
+
+pub fn start(client: &kube::Client) -> Inventory {
+    let changed = Arc::new(Notify::new());
+    let clusters =
+        Mirror::start(Selection::all(client, API_VERSION, "Cluster"), changed.clone(), reduce);
+    Inventory::run("karmada", client.clone(), changed, move |secrets| {
+        let contents = clusters.read();
+        let members = contents.objects.iter().map(|((_, name), cluster)| {
+            let presence: Presence = match &cluster.readiness {
+                Ok(()) => access(cluster.spec.as_ref(), secrets).into(),
+                Err(reason) => Presence::NotReady(reason.clone()),
+            };
+            MemberSpec { name: member_name(name), origin: name.clone(), presence }
+        });
+        Listing { members: members.collect(), progress: contents.progress.clone() }
+    })
+}
+
+fn access(spec: Option<&Spec>, secrets: &mut Secrets) -> Result<Access, Unusable> {
+    let spec: &Spec = spec.context("the Cluster's spec is malformed")?;
+    if spec.api_endpoint.is_empty() {
+        return Err(anyhow!("the Cluster has no apiEndpoint").into());
+    }
+    let SecretRef { namespace, name } =
+        spec.secret_ref.as_ref().context("the Cluster has no secretRef")?;
+    let token: Vec<u8> = secrets.value(namespace, name, "token")?;
+    // Karmada joins the values of one header with commas.
+    let proxy_headers = spec.proxy_header.iter().flat_map(|(header, values)| {
+        values.split(',').map(move |value| (header.clone(), value.to_owned()))
+    });
+    Ok(Access {
+        server: spec.api_endpoint.clone(),
+        token: Some(String::from_utf8(token).ok().context("the token is not text")?),
+        ca_bundle: (!spec.skip_verification)
+            .then(|| secrets.value(namespace, name, "caBundle"))
+            .transpose()?,
+        skip_verification: spec.skip_verification,
+        proxy_url: Some(spec.proxy_url.clone()).filter(|url| !url.is_empty()),
+        proxy_headers: proxy_headers.collect(),
+        ..Access::default()
+    })
+}

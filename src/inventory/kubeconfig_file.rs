@@ -1,0 +1,39 @@
+//! Members from the contexts of a kubeconfig file. The file is the operator's own, so it may run
+//! plugins and name other files.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+
+use super::mirror::Progress;
+use super::names::member_name;
+use super::secrets::Unusable;
+use super::{Inventory, Listing, MemberSpec};
+use crate::client::kubeconfig;
+use crate::reload;
+
+pub fn start(path: PathBuf) -> anyhow::Result<Inventory> {
+    let listings = reload::follow("member kubeconfig", move |files| {
+        let config = kubeconfig::read(&path, files)?;
+        // An editor's half-written file must not empty the fleet.
+        ensure!(!config.contexts.is_empty(), "{} has no contexts", path.display());
+        let mut members: Vec<MemberSpec> = Vec::new();
+        for context in &config.contexts {
+            let name: &str = &context.name;
+            ensure!(
+                members.iter().all(|m| m.origin != name),
+                "{} has two contexts named {name:?}",
+                path.display()
+            );
+            let access =
+                kubeconfig::resolve(&config, Some(name), &path, files).map_err(Unusable::from);
+            members.push(MemberSpec {
+                name: member_name(name),
+                origin: name.to_owned(),
+                presence: access.into(),
+            });
+        }
+        Ok(Listing { members, progress: Progress { is_listed: true, problem: None } })
+    })?;
+    Ok(Inventory { name: "kubeconfig", listings })
+}
