@@ -11,4 +11,8 @@ pub mod model;
 #[doc(hidden)]
 pub mod pacing;
 #[doc(hidden)]
+pub mod pki;
+#[doc(hidden)]
 pub mod reload;
+#[doc(hidden)]
+pub mod server;

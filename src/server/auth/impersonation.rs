@@ -1,0 +1,65 @@
+//! `Impersonate-*` headers. The aggregator resolves these itself, so only direct callers send them.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::{ANONYMOUS, UNAUTHENTICATED, User, collect_extra, header_lines};
+use crate::server::request::Target;
+use crate::server::status::ApiError;
+
+const GROUP: &str = "authentication.k8s.io";
+
+/// The user to act as, and everything that the caller must be allowed to impersonate.
+type Request = (Arc<User>, Vec<Target>);
+
+pub fn requested(headers: &HeaderMap) -> Result<Option<Request>, ApiError> {
+    if !headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
+        return Ok(None);
+    }
+    let name = header_lines(headers, "impersonate-user").next();
+    let mut user = User {
+        name: name.ok_or_else(|| {
+            ApiError::bad_request("impersonation needs an Impersonate-User header")
+        })?,
+        uid: header_lines(headers, "impersonate-uid").next().unwrap_or_default(),
+        groups: header_lines(headers, "impersonate-group").collect(),
+        ..User::default()
+    };
+    collect_extra(headers, "impersonate-extra-", &mut user.extra);
+
+    let target = |group: &str, resource: &str, name: &str| Target {
+        group: group.to_owned(),
+        resource: resource.to_owned(),
+        name: name.to_owned(),
+        ..Target::default()
+    };
+    let mut needs: Vec<Target> =
+        user.groups.iter().map(|group| target("", "groups", group)).collect();
+    needs.extend((!user.uid.is_empty()).then(|| target(GROUP, "uids", &user.uid)));
+    for (key, values) in &user.extra {
+        needs.extend(values.iter().map(|value| Target {
+            subresource: key.clone(),
+            ..target(GROUP, "userextras", value)
+        }));
+    }
+    match user.name.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':')) {
+        Some((namespace, account)) => {
+            needs.push(Target {
+                namespace: namespace.to_owned(),
+                ..target("", "serviceaccounts", account)
+            });
+            if user.groups.is_empty() {
+                user.groups = vec![
+                    "system:serviceaccounts".to_owned(),
+                    format!("system:serviceaccounts:{namespace}"),
+                ];
+            }
+        }
+        None => needs.push(target("", "users", &user.name)),
+    }
+    if user.name == ANONYMOUS && !user.is_in(UNAUTHENTICATED) {
+        user.groups.push(UNAUTHENTICATED.to_owned());
+    }
+    Ok(Some((user.authenticated(), needs)))
+}

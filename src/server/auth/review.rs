@@ -1,0 +1,259 @@
+//! TokenReviews and SubjectAccessReviews against the control plane.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use k8s_openapi::api::authentication::v1::TokenReview;
+use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use ring::digest::{Context, SHA256};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::User;
+use super::memo::{Key, Loaded, Memo};
+use crate::client::Client;
+use crate::client::failure::Failure;
+use crate::client::reply::Limits;
+use crate::server::request::Target;
+
+const LIMITS: Limits =
+    Limits { silence: Duration::from_secs(10), total: Duration::from_secs(10), bytes: 1 << 20 };
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
+
+/// How long each kind of answer is remembered.
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetimes {
+    pub token: Duration,
+    pub allowed: Duration,
+    pub denied: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Allowed,
+    Denied(String),
+}
+
+#[derive(Clone, Copy)]
+pub enum Action<'a> {
+    Resource { verb: &'a str, target: &'a Target },
+    Path { verb: &'a str, path: &'a str },
+}
+
+impl fmt::Display for Action<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path { verb, path } => write!(out, "{verb} path {path:?}"),
+            Self::Resource {
+                verb,
+                target: Target { group, namespace, resource, subresource, .. },
+            } => {
+                let slash: &str = if subresource.is_empty() { "" } else { "/" };
+                write!(
+                    out,
+                    "{verb} resource \"{resource}{slash}{subresource}\" in API group {group:?} "
+                )?;
+                if namespace.is_empty() {
+                    write!(out, "at the cluster scope")
+                } else {
+                    write!(out, "in the namespace {namespace:?}")
+                }
+            }
+        }
+    }
+}
+
+/// One review API of the control plane.
+struct Endpoint {
+    client: Client,
+    path: &'static str,
+    is_failing: AtomicBool,
+}
+
+impl Endpoint {
+    async fn post<T: DeserializeOwned + Send + 'static>(&self, body: Bytes) -> Result<T, Failure> {
+        let mut pauses = RETRY_PAUSES.into_iter();
+        let outcome: Result<T, Failure> = loop {
+            match (self.client.post(self.path, body.clone(), LIMITS).await, pauses.next()) {
+                (Ok(reply), _) => break reply.json().await,
+                (
+                    Err(
+                        Failure::Unreachable(_)
+                        | Failure::Throttled(_)
+                        | Failure::Status { code: 500.., .. },
+                    ),
+                    Some(pause),
+                ) => {
+                    tokio::time::sleep(pause).await;
+                }
+                (Err(failure), _) => break Err(failure),
+            }
+        };
+        match (&outcome, self.is_failing.swap(outcome.is_err(), Ordering::Relaxed)) {
+            // The summary leaves out the server's words, which could quote a caller's token.
+            (Err(cause), false) => tracing::warn!(
+                path = self.path,
+                cause = cause.summary(),
+                "reviews are failing; callers are refused"
+            ),
+            (Ok(_), true) => tracing::info!(path = self.path, "reviews work again"),
+            _ => {}
+        }
+        outcome
+    }
+
+    async fn review_access(&self, body: Bytes, lifetimes: Lifetimes) -> Loaded<Verdict> {
+        let status = self.post::<SubjectAccessReview>(body).await?.status.unwrap_or_default();
+        Ok(match status.allowed {
+            true => (Verdict::Allowed, lifetimes.allowed),
+            false => (Verdict::Denied(status.reason.unwrap_or_default()), lifetimes.denied),
+        })
+    }
+}
+
+pub struct Reviewer {
+    tokens: Endpoint,
+    access: Arc<Endpoint>,
+    lifetimes: Lifetimes,
+    users: Memo<Option<Arc<User>>>,
+    verdicts: Memo<Verdict>,
+}
+
+impl Reviewer {
+    pub fn new(authentication: Client, authorization: Client, lifetimes: Lifetimes) -> Self {
+        let endpoint = |client: Client, path: &'static str| Endpoint {
+            client,
+            path,
+            is_failing: false.into(),
+        };
+        Self {
+            tokens: endpoint(authentication, "/apis/authentication.k8s.io/v1/tokenreviews"),
+            access: Arc::new(endpoint(
+                authorization,
+                "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+            )),
+            lifetimes,
+            users: Memo::default(),
+            verdicts: Memo::default(),
+        }
+    }
+
+    pub(super) async fn identify(&self, token: &str) -> Result<Option<Arc<User>>, Failure> {
+        let load = async || {
+            let body: Value = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token}});
+            let status = self
+                .tokens
+                .post::<TokenReview>(body.to_string().into())
+                .await?
+                .status
+                .unwrap_or_default();
+            let user =
+                status.user.filter(|_| status.authenticated == Some(true)).map(|info| User {
+                    name: info.username.unwrap_or_default(),
+                    uid: info.uid.unwrap_or_default(),
+                    groups: info.groups.unwrap_or_default(),
+                    extra: info.extra.unwrap_or_default(),
+                });
+            Ok((user.map(User::authenticated), self.lifetimes.token))
+        };
+        let mut key = KeyBuilder::default();
+        key.add([token]);
+        self.users.entry(key.finish()).good_at(Instant::now(), load).await
+    }
+
+    pub(super) async fn decide(&self, user: &User, action: Action<'_>) -> Result<Verdict, Failure> {
+        let (entry, now, lifetimes) =
+            (self.verdicts.entry(access_key(user, action)), Instant::now(), self.lifetimes);
+        let verdict = entry
+            .good_at(now, || self.access.review_access(access_review(user, action), lifetimes))
+            .await?;
+        // Autoscalers ask less often than a verdict lasts. Asking again just before they return
+        // takes the review off their path, and no verdict is used for longer than before.
+        let margin: Duration = lifetimes.allowed / 5;
+        if verdict == Verdict::Allowed
+            && !margin.is_zero()
+            && let Some(expected) = entry.next_use_after_expiry(now, margin)
+        {
+            let (entry, access, body) =
+                (Arc::downgrade(&entry), self.access.clone(), access_review(user, action));
+            tokio::spawn(async move {
+                tokio::time::sleep_until(expected.checked_sub(margin).unwrap_or(now)).await;
+                if let Some(entry) = entry.upgrade() {
+                    let _ = entry
+                        .good_at(expected + margin, || access.review_access(body, lifetimes))
+                        .await;
+                }
+            });
+        }
+        Ok(verdict)
+    }
+}
+
+/// Selectors are left out, so that all the autoscalers of a namespace share one verdict. That can
+/// only make an authorizer stricter.
+fn access_review(user: &User, action: Action<'_>) -> Bytes {
+    let mut spec: Value =
+        json!({"user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra});
+    match action {
+        Action::Path { verb, path } => {
+            spec["nonResourceAttributes"] = json!({"verb": verb, "path": path})
+        }
+        Action::Resource { verb, target } => {
+            spec["resourceAttributes"] = json!({
+                "verb": verb, "group": target.group, "version": target.version, "namespace": target.namespace,
+                "resource": target.resource, "subresource": target.subresource, "name": target.name,
+            });
+        }
+    }
+    json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec})
+        .to_string()
+        .into()
+}
+
+/// Covers everything in [`access_review`].
+fn access_key(user: &User, action: Action<'_>) -> Key {
+    let mut key = KeyBuilder::default();
+    match action {
+        Action::Path { verb, path } => key.add([verb, path]),
+        Action::Resource {
+            verb,
+            target: Target { group, version, namespace, resource, name, subresource, .. },
+        } => {
+            key.add([verb, group, version, namespace, resource, name, subresource]);
+        }
+    }
+    key.add([&user.name, &user.uid]);
+    key.add(&user.groups);
+    user.extra.iter().for_each(|(name, values)| key.add([name].into_iter().chain(values)));
+    key.finish()
+}
+
+/// Hashes lists of text. The separators are bytes that UTF-8 never holds, so no two different
+/// inputs run together.
+struct KeyBuilder(Context);
+
+impl Default for KeyBuilder {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl KeyBuilder {
+    fn add(&mut self, list: impl IntoIterator<Item: AsRef<str>>) {
+        for text in list {
+            self.0.update(text.as_ref().as_bytes());
+            self.0.update(&[0xff]);
+        }
+        self.0.update(&[0xfe]);
+    }
+
+    fn finish(self) -> Key {
+        let mut key: Key = [0; 32];
+        key.copy_from_slice(self.0.finish().as_ref());
+        key
+    }
+}

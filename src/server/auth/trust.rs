@@ -1,0 +1,200 @@
+//! Which certificate authorities are trusted, from flags and from the control plane's ConfigMap.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use kube::api::DynamicObject;
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use serde::Deserialize;
+use tokio::sync::{Notify, watch};
+
+use crate::client::Client;
+use crate::client::tls::{PROVIDER, roots};
+use crate::inventory::mirror::{Mirror, Selection};
+use crate::reload;
+
+const NAMESPACE: &str = "kube-system";
+const CONFIG_MAP: &str = "extension-apiserver-authentication";
+/// How long the start waits for a control plane that does not answer.
+const LONGEST_LOOKUP: Duration = Duration::from_secs(30);
+
+type Data = BTreeMap<String, String>;
+
+#[derive(Default)]
+pub struct Trust {
+    pub(super) clients: Option<Arc<dyn ClientCertVerifier>>,
+    pub(super) front_proxy: Option<FrontProxy>,
+}
+
+pub(super) struct FrontProxy {
+    pub authority: Arc<dyn ClientCertVerifier>,
+    /// Empty allows any name.
+    pub allowed_names: Vec<String>,
+    pub username_headers: Vec<String>,
+    pub uid_headers: Vec<String>,
+    pub group_headers: Vec<String>,
+    pub extra_prefixes: Vec<String>,
+}
+
+/// The flags about trust. Their names are those of every Kubernetes API server.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Authentication")]
+pub struct TrustFlags {
+    /// CA of client certificates [default: the control plane's]
+    #[arg(long, value_name = "FILE")]
+    pub client_ca_file: Option<PathBuf>,
+    /// CA of the front proxy; with it, the other --requestheader flags replace the control plane's settings
+    #[arg(long, value_name = "FILE")]
+    pub requestheader_client_ca_file: Option<PathBuf>,
+    /// Common names that the front proxy may have [default: any]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub requestheader_allowed_names: Vec<String>,
+    /// Headers that carry the user's name
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-user")]
+    requestheader_username_headers: Vec<String>,
+    /// Headers that carry the user's UID
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',')]
+    requestheader_uid_headers: Vec<String>,
+    /// Headers that carry the user's groups
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-group")]
+    requestheader_group_headers: Vec<String>,
+    /// Prefixes of the headers that carry extra attributes
+    #[arg(long, value_name = "PREFIXES", value_delimiter = ',', default_value = "x-remote-extra-")]
+    requestheader_extra_headers_prefix: Vec<String>,
+    /// Do not read the control plane's authentication ConfigMap
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    authentication_skip_lookup: bool,
+    /// Start even if that ConfigMap cannot be read
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    authentication_tolerate_lookup_failure: bool,
+}
+
+/// The authorities of `--client-ca-file` and `--requestheader-client-ca-file`.
+type FromFiles = [Option<Arc<dyn ClientCertVerifier>>; 2];
+
+/// Reads the trust settings, and follows their changes.
+pub async fn follow(
+    flags: TrustFlags,
+    control_plane: &Client,
+) -> anyhow::Result<watch::Receiver<Arc<Trust>>> {
+    let paths = [flags.client_ca_file.clone(), flags.requestheader_client_ca_file.clone()];
+    let needs_lookup: bool = !flags.authentication_skip_lookup && paths.contains(&None);
+    let mut from_files: watch::Receiver<FromFiles> =
+        reload::follow("client CA files", move |files| {
+            let [clients, proxy] = paths.each_ref().map(|path| {
+                path.as_ref()
+                    .map(|path| {
+                        authority(&files.read(path)?).with_context(|| path.display().to_string())
+                    })
+                    .transpose()
+            });
+            Ok([clients?, proxy?])
+        })?;
+    let changed = Arc::new(Notify::new());
+    let selection =
+        Selection::all(&control_plane.typed(), "v1", "ConfigMap").named(NAMESPACE, CONFIG_MAP);
+    let reduce =
+        |object: DynamicObject| Data::deserialize(&object.data["data"]).unwrap_or_default();
+    let config_map: Option<Mirror<Data>> =
+        needs_lookup.then(|| Mirror::start(selection, changed.clone(), reduce));
+    if let Some(config_map) = &config_map
+        && let Err(error) = first_lookup(config_map, &changed).await
+    {
+        if !flags.authentication_tolerate_lookup_failure {
+            return Err(error);
+        }
+        tracing::warn!("{error:#}");
+    }
+    let build = move |from_files: &FromFiles| {
+        let data: Option<Data> =
+            config_map.as_ref().and_then(|mirror| mirror.read().objects.values().next().cloned());
+        Arc::new(combine(&flags, from_files.clone(), &data.unwrap_or_default()))
+    };
+    let (sender, receiver) = watch::channel(build(&from_files.borrow_and_update()));
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                Ok(()) = from_files.changed() => {}
+                () = changed.notified() => {}
+            }
+            sender.send_replace(build(&from_files.borrow_and_update()));
+        }
+    });
+    Ok(receiver)
+}
+
+async fn first_lookup(config_map: &Mirror<Data>, changed: &Notify) -> anyhow::Result<()> {
+    let deadline = tokio::time::Instant::now() + LONGEST_LOOKUP;
+    loop {
+        let is_late: bool = tokio::time::timeout_at(deadline, changed.notified()).await.is_err();
+        let progress = config_map.read().progress.clone();
+        match progress.problem {
+            _ if progress.is_listed => return Ok(()),
+            Some(cause) if cause.has_code(403) => bail!(
+                "cannot read ConfigMap {NAMESPACE}/{CONFIG_MAP}: {cause}; bind the Role {CONFIG_MAP}-reader in {NAMESPACE} to this identity"
+            ),
+            Some(cause) if is_late || cause.has_code(401) => {
+                bail!("cannot read ConfigMap {NAMESPACE}/{CONFIG_MAP}: {cause}")
+            }
+            None if is_late => bail!("the control plane did not answer in {LONGEST_LOOKUP:?}"),
+            _ => {}
+        }
+    }
+}
+
+fn authority(pem: &[u8]) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    Ok(WebPkiClientVerifier::builder_with_provider(Arc::new(roots(pem)?), PROVIDER.clone())
+        .build()?)
+}
+
+/// A part of the ConfigMap that cannot be read trusts nobody.
+fn combine(flags: &TrustFlags, [clients, proxy]: FromFiles, data: &Data) -> Trust {
+    let complain =
+        |error: &anyhow::Error| tracing::warn!("ConfigMap {NAMESPACE}/{CONFIG_MAP}: {error:#}");
+    let published = |key: &str| data.get(key).filter(|value| !value.trim().is_empty());
+    let published_authority = |key: &'static str| {
+        authority(published(key)?.as_bytes()).context(key).inspect_err(complain).ok()
+    };
+    let is_from_flags: bool = proxy.is_some();
+    let list = |key: &'static str, flag: &[String]| match published(key) {
+        _ if is_from_flags => Some(flag.iter().filter(|item| !item.is_empty()).cloned().collect()),
+        Some(json) => serde_json::from_str::<Option<Vec<String>>>(json)
+            .context(key)
+            .inspect_err(complain)
+            .ok()
+            .map(Option::unwrap_or_default),
+        None => Some(Vec::new()),
+    };
+    let headers = |key: &'static str, flag: &[String]| {
+        list(key, flag).map(|names: Vec<String>| {
+            names.iter().map(|name| name.trim().to_ascii_lowercase()).collect()
+        })
+    };
+    let front_proxy = || {
+        Some(FrontProxy {
+            authority: proxy.or_else(|| published_authority("requestheader-client-ca-file"))?,
+            allowed_names: list("requestheader-allowed-names", &flags.requestheader_allowed_names)?,
+            username_headers: headers(
+                "requestheader-username-headers",
+                &flags.requestheader_username_headers,
+            )?,
+            uid_headers: headers("requestheader-uid-headers", &flags.requestheader_uid_headers)?,
+            group_headers: headers(
+                "requestheader-group-headers",
+                &flags.requestheader_group_headers,
+            )?,
+            extra_prefixes: headers(
+                "requestheader-extra-headers-prefix",
+                &flags.requestheader_extra_headers_prefix,
+            )?,
+        })
+    };
+    Trust {
+        front_proxy: front_proxy(),
+        clients: clients.or_else(|| published_authority("client-ca-file")),
+    }
+}

@@ -1,0 +1,76 @@
+//! Appends JSON text to a buffer, for the answers that are written thousands of times a second.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use serde::Serialize;
+
+pub trait AppendJson {
+    /// Text that is already JSON.
+    fn raw(&mut self, json: &str) -> &mut Self;
+    fn string(&mut self, text: &str) -> &mut Self;
+    /// A string from a value that never prints a character in need of escaping.
+    fn printed(&mut self, value: impl Display) -> &mut Self;
+    fn value(&mut self, value: &impl Serialize) -> &mut Self;
+    fn object<'a>(&mut self, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> &mut Self;
+    /// Unix seconds in RFC 3339, or `null`.
+    fn time(&mut self, seconds: Option<i64>) -> &mut Self;
+}
+
+// Writing to a vector cannot fail, so the results of writes are dropped.
+impl AppendJson for Vec<u8> {
+    #[inline]
+    fn raw(&mut self, json: &str) -> &mut Self {
+        self.extend_from_slice(json.as_bytes());
+        self
+    }
+
+    #[inline]
+    fn string(&mut self, text: &str) -> &mut Self {
+        // No early exit, so that the compiler can check many bytes at once.
+        let needs_escape: bool = text
+            .bytes()
+            .fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'));
+        if needs_escape { self.value(&text) } else { self.raw("\"").raw(text).raw("\"") }
+    }
+
+    fn printed(&mut self, value: impl Display) -> &mut Self {
+        let _ = write!(self, "\"{value}\"");
+        self
+    }
+
+    fn value(&mut self, value: &impl Serialize) -> &mut Self {
+        let _ = serde_json::to_writer(&mut *self, value);
+        self
+    }
+
+    fn object<'a>(&mut self, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> &mut Self {
+        self.push(b'{');
+        for (position, (key, value)) in pairs.enumerate() {
+            self.raw(if position == 0 { "" } else { "," }).string(key).raw(":").string(value);
+        }
+        self.raw("}")
+    }
+
+    fn time(&mut self, seconds: Option<i64>) -> &mut Self {
+        match seconds.and_then(|seconds| jiff::Timestamp::from_second(seconds).ok()) {
+            Some(time) => self.printed(time),
+            None => self.raw("null"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn any_string_comes_back(text in "[a\"\\\\\\x00-\\x20é]{0,6}") {
+            prop_assert_eq!(serde_json::from_slice::<String>(Vec::new().string(&text)).unwrap(), text);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What every request passes through: limits, authentication and authorization, in that order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
+
+use super::App;
+use super::auth::{Peer, User};
+use super::negotiate::{Encoding, negotiate};
+use super::request::RequestInfo;
+use super::status::ApiError;
+
+/// Lets a handler that stopped waiting at the deadline still send what it has.
+const WRAP_UP: Duration = Duration::from_millis(500);
+
+/// An authorized request. It counts as in flight for as long as this lives.
+pub struct Call {
+    pub info: RequestInfo,
+    pub user: Arc<User>,
+    pub headers: HeaderMap,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let began = Instant::now();
+    let encoding: Encoding = negotiate(request.headers(), &[]).unwrap_or_default().encoding;
+    let audit_id: HeaderValue =
+        request.headers().get("audit-id").cloned().unwrap_or_else(new_audit_id);
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let mut response: Response = admit(&app, request, next).await.into_response();
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        response = error.render(encoding);
+    }
+    let headers: &mut HeaderMap = response.headers_mut();
+    headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
+    headers.insert("audit-id", audit_id);
+    // The query string stays out of the log: careless clients put tokens there.
+    tracing::debug!(%method, path = uri.path(), code = response.status().as_u16(), took = ?began.elapsed(), "request");
+    response
+}
+
+async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, ApiError> {
+    let info = RequestInfo::parse(request.method(), request.uri())?;
+    let deadline: Instant = info.deadline + WRAP_UP;
+    let headers: HeaderMap = std::mem::take(request.headers_mut());
+    let peer: Arc<Peer> = request.extensions_mut().remove().unwrap_or_default();
+    let certified = app.access.identify_by_certificate(&peer, &headers);
+    let is_open: bool = app.access.is_open_path(&info);
+    // A refused probe would restart the pod, or make the aggregator turn away every request.
+    let is_probe: bool = is_open || info.target.is_none() && matches!(certified, Ok(Some(_)));
+    let permit = (!is_probe).then(|| app.in_flight.clone().try_acquire_owned()).transpose();
+    let permit = permit.map_err(|_| {
+        ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many requests in flight; try again shortly",
+        )
+    })?;
+    let answer = async {
+        let user: Arc<User> = if is_open {
+            User::anonymous()
+        } else {
+            app.access.admit(certified, &headers, &info).await?
+        };
+        if ![Method::GET, Method::HEAD].contains(request.method()) && info.target.is_none() {
+            return Err(ApiError::not_allowed(request.method().as_str()));
+        }
+        request.extensions_mut().insert(Arc::new(Call { info, user, headers, _permit: permit }));
+        Ok(next.run(request).await)
+    };
+    let timed_out = |_| {
+        ApiError::new(StatusCode::GATEWAY_TIMEOUT, "the request did not finish within its timeout")
+    };
+    timeout_at(deadline, answer).await.map_err(timed_out)?
+}
+
+fn new_audit_id() -> HeaderValue {
+    let bits: u128 = fastrand::u128(..);
+    let (a, b, c, d, e) = (
+        (bits >> 96) as u32,
+        (bits >> 80) as u16,
+        (bits >> 64) as u16 >> 4,
+        (bits >> 48) as u16 >> 4,
+        bits as u64 >> 16,
+    );
+    HeaderValue::try_from(format!("{a:08x}-{b:04x}-4{c:03x}-8{d:03x}-{e:012x}"))
+        .unwrap_or(HeaderValue::from_static(""))
+}

@@ -1,0 +1,121 @@
+//! Accepts connections within limits, and drains them at shutdown.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use super::auth::Peer;
+use super::request::LONGEST_REQUEST;
+
+const MAX_CONNECTIONS: usize = 900;
+const MAX_HEADER_BYTES: usize = 128 << 10;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the 90 seconds after which Go's clients close an idle connection themselves.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(100);
+/// Inside Kubernetes' default grace period of 30 seconds.
+const LONGEST_DRAIN: Duration = Duration::from_secs(20);
+
+#[derive(Clone)]
+pub struct Listener {
+    pub router: Router,
+    /// `None` serves plain HTTP.
+    pub tls: Option<TlsAcceptor>,
+    pub max_streams: u32,
+    /// When cancelled, no connection is accepted and the open ones finish their requests.
+    pub closing: CancellationToken,
+}
+
+impl Listener {
+    pub async fn serve(self, socket: TcpListener) {
+        let connections = TaskTracker::new();
+        while let Some(accepted) = self.closing.run_until_cancelled(socket.accept()).await {
+            match accepted {
+                Ok((stream, _)) if connections.len() < MAX_CONNECTIONS => {
+                    drop(connections.spawn(self.clone().accept(stream)))
+                }
+                Ok(_) => tracing::debug!("too many connections; closing the new one"),
+                Err(error) => {
+                    // Most likely out of file descriptors, which trying again at once cannot mend.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+        drop(socket);
+        connections.close();
+        let _ = timeout(LONGEST_DRAIN, connections.wait()).await;
+    }
+
+    async fn accept(self, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let Some(tls) = &self.tls else { return self.converse(stream, Peer::default()).await };
+        match self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await
+        {
+            Some(Ok(Ok(secured))) => {
+                let peer =
+                    Peer::new(secured.get_ref().1.peer_certificates().unwrap_or_default().to_vec());
+                self.converse(secured, peer).await;
+            }
+            Some(Ok(Err(error))) => tracing::debug!(%error, "TLS handshake failed"),
+            Some(Err(_)) | None => {}
+        }
+    }
+
+    async fn converse(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        peer: Peer,
+    ) {
+        let (peer, router) = (Arc::new(peer), self.router.clone());
+        // A connection that has asked nothing yet gets no more time than a handshake.
+        let idle_at = Arc::new(Mutex::new(Instant::now() + HANDSHAKE_TIMEOUT));
+        let has_asked = || *idle_at.lock() > Instant::now() + HANDSHAKE_TIMEOUT;
+        let service = hyper::service::service_fn({
+            let idle_at: Arc<Mutex<Instant>> = idle_at.clone();
+            move |mut request: http::Request<Incoming>| {
+                *idle_at.lock() = Instant::now() + IDLE_TIMEOUT;
+                request.extensions_mut().insert(peer.clone());
+                router.clone().oneshot(request)
+            }
+        });
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder.http1().max_buf_size(MAX_HEADER_BYTES);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(self.max_streams)
+            .max_header_list_size(MAX_HEADER_BYTES as u32);
+        let mut connection =
+            std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let becomes_idle = async {
+            loop {
+                let at: Instant = *idle_at.lock();
+                if at <= Instant::now() {
+                    return;
+                }
+                tokio::time::sleep_until(at).await;
+            }
+        };
+        tokio::select! {
+            _ = &mut connection => return,
+            () = becomes_idle => {}
+            () = self.closing.cancelled() => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        let _ =
+            timeout(if has_asked() { LONGEST_REQUEST } else { Duration::from_secs(1) }, connection)
+                .await;
+    }
+}

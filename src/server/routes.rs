@@ -1,0 +1,117 @@
+//! Which handler answers which path.
+
+mod core;
+mod discovery;
+mod health;
+mod openapi;
+mod usage;
+mod values;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::get;
+use axum::{Extension, Router};
+use http::StatusCode;
+
+use super::App;
+use super::guard::Call;
+use super::request::Target;
+use super::status::ApiError;
+use crate::fleet::warnings::name_members;
+use crate::fleet::{QueryError, Question};
+use crate::model::query::{Api, Pick, Query, Series};
+use crate::model::selector::{CLUSTER_KEY, Selector};
+
+type Handled = Result<Response, ApiError>;
+
+pub fn all(is_standalone: bool) -> Router<Arc<App>> {
+    let router = Router::new()
+        .route("/healthz", get(health::live))
+        .route("/livez", get(health::live))
+        .route("/readyz", get(health::ready))
+        .route("/version", get(health::version))
+        .route("/openapi/v2", get(openapi::v2))
+        .route("/openapi/v3", get(openapi::v3_index))
+        .route("/openapi/v3/apis/{group}/{version}", get(openapi::v3))
+        .fallback(api);
+    if is_standalone {
+        router.route("/api", get(core::versions)).route("/api/v1", get(core::resources))
+    } else {
+        router
+    }
+}
+
+/// Resource paths are routed by the attributes that were authorized, not matched a second time.
+async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>) -> Handled {
+    let Some(target) = &call.info.target else { return discovery::serve(&app, &call) };
+    let served: Option<Api> = Api::of_group(&target.group)
+        .filter(|api| api.versions().contains(&target.version.as_str()));
+    match served {
+        _ if target.is_odd => Err(ApiError::no_such_path()),
+        Some(Api::Resource) => usage::serve(&app, &call, target).await,
+        Some(Api::Custom) => values::custom(&app, &call, target).await,
+        Some(Api::External) => values::external(&app, &call, target).await,
+        None if app.access.is_standalone() && target.group.is_empty() && target.version == "v1" => {
+            core::serve(&app, &call, target).await
+        }
+        None => Err(ApiError::no_such_path()),
+    }
+}
+
+fn require_read(call: &Call) -> Result<(), ApiError> {
+    match call.info.verb.as_str() {
+        "get" | "list" => Ok(()),
+        "" => Err(ApiError::not_allowed("this method")),
+        other => Err(ApiError::not_allowed(other)),
+    }
+}
+
+/// The question that a request asks. With a `name`, `labelSelector` can only pick members, and
+/// the rest of it is returned.
+fn question(
+    call: &Call,
+    series: Series,
+    namespace: &str,
+    name: Option<&str>,
+) -> Result<(Question, Selector), ApiError> {
+    let mut selector: Selector = call.info.selector("labelSelector")?;
+    let clusters = selector.take_cluster_filter();
+    let pick: Pick = match name {
+        Some(name) => Pick::Named(name.to_owned()),
+        None => Pick::matching(std::mem::take(&mut selector)),
+    };
+    let query =
+        Query { series, namespace: (!namespace.is_empty()).then(|| namespace.to_owned()), pick };
+    Ok((Question { query, clusters, deadline: call.info.deadline }, selector))
+}
+
+/// `what` describes the thing that was asked for.
+fn explain(error: QueryError, what: &str) -> ApiError {
+    match error {
+        QueryError::NotFound => {
+            ApiError::new(StatusCode::NOT_FOUND, format!("{what} not found in any member"))
+        }
+        QueryError::Unavailable(message) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        QueryError::Arithmetic(_) => {
+            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+        }
+        QueryError::Ambiguous(members) => ApiError::new(
+            StatusCode::CONFLICT,
+            format!(
+                "{what} exists in {}; pick one with labelSelector={CLUSTER_KEY}={}",
+                name_members(&members),
+                members[0]
+            ),
+        ),
+    }
+}
+
+fn explain_object(error: QueryError, target: &Target) -> ApiError {
+    explain(error, &format!("{} {:?}", target.resource, target.name)).about(
+        &target.name,
+        &target.group,
+        &target.resource,
+    )
+}

@@ -1,0 +1,62 @@
+//! The core API of standalone mode: just what `kubectl top` reads.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use serde_json::{Value, json};
+
+use super::discovery::{Resource, resource_list};
+use super::usage::routed_kind;
+use super::{Handled, explain_object, question};
+use crate::fleet::Answer;
+use crate::fleet::core_objects::CoreObject;
+use crate::model::field_selector::FieldSelector;
+use crate::model::query::{Kind, Series};
+use crate::server::App;
+use crate::server::encode::usage::CLUSTER_ANNOTATION;
+use crate::server::encode::{Document, with_warnings};
+use crate::server::guard::Call;
+use crate::server::negotiate::negotiate;
+use crate::server::request::Target;
+
+pub async fn versions(Extension(call): Extension<Arc<Call>>) -> Handled {
+    let document = Document::new(
+        "v1",
+        "APIVersions",
+        json!({"versions": ["v1"], "serverAddressByClientCIDRs": []}),
+    );
+    Ok(document.render(negotiate(&call.headers, &[])?.encoding))
+}
+
+pub async fn resources(Extension(call): Extension<Arc<Call>>) -> Handled {
+    let resources =
+        [Resource::listable("nodes", false, "Node"), Resource::listable("pods", true, "Pod")];
+    Ok(resource_list("v1", &resources).render(negotiate(&call.headers, &[])?.encoding))
+}
+
+pub async fn serve(app: &App, call: &Call, target: &Target) -> Handled {
+    let kind: Kind = routed_kind(call, target)?;
+    let encoding = negotiate(&call.headers, &[])?.encoding;
+    let name: Option<&str> = (call.info.verb == "get").then_some(&target.name);
+    let fields: FieldSelector = call.info.selector("fieldSelector")?;
+    let (question, _) = question(call, Series::Usage(kind), &target.namespace, name)?;
+    let answer = app.fleet.core_objects(&question, &fields).await;
+    let Answer { value: objects, warnings } =
+        answer.map_err(|error| explain_object(error, target))?;
+    let annotated = |object: &CoreObject| {
+        let mut json: Value = json!(object);
+        json["metadata"]["annotations"] = json!({CLUSTER_ANNOTATION: object.cluster});
+        json
+    };
+    let mut items: Vec<Value> = objects.iter().map(annotated).collect();
+    let item_kind: &str = if kind == Kind::Pod { "Pod" } else { "Node" };
+    let document = match name.and_then(|_| items.pop()) {
+        Some(only) => Document::new("v1", item_kind, only),
+        None => Document::new(
+            "v1",
+            &format!("{item_kind}List"),
+            json!({"metadata": {}, "items": items}),
+        ),
+    };
+    Ok(with_warnings(document.render(encoding), &warnings))
+}

@@ -1,0 +1,41 @@
+//! Probes and the version. None of them waits on a member.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use http::StatusCode;
+use serde_json::json;
+
+use super::Handled;
+use crate::server::App;
+use crate::server::encode::respond;
+use crate::server::status::ApiError;
+
+pub async fn live() -> Response {
+    respond("text/plain; charset=utf-8", "ok")
+}
+
+pub async fn ready(State(app): State<Arc<App>>) -> Handled {
+    let not_ready = |reason: &str| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+    if app.draining.is_cancelled() {
+        return not_ready("shutting down");
+    }
+    if !app.fleet.is_ready() {
+        return not_ready("waiting for the inventory and for the first contact with each member");
+    }
+    Ok(live().await)
+}
+
+/// `major` and `minor` name the Kubernetes release whose protocol is spoken, since clients compare
+/// them with their own.
+pub async fn version() -> Response {
+    let version = json!({
+        "major": "1",
+        "minor": "34",
+        "gitVersion": concat!("v1.34.0+fleet-metrics-", env!("CARGO_PKG_VERSION")),
+        "compiler": "rustc",
+        "platform": format!("{}/{}", std::env::consts::OS, std::env::consts::ARCH),
+    });
+    respond("application/json", format!("{version:#}\n"))
+}
