@@ -1,18 +1,28 @@
+//! An aggregated API server that answers the Kubernetes metrics APIs for a fleet of clusters.
+//!
+//! The library offers [`run`] and nothing else. The hidden modules are internal: they are public
+//! for this project's own tests, benchmark and fuzz targets, and change without notice.
+
+mod cli;
 #[doc(hidden)]
 pub mod client;
 #[doc(hidden)]
 pub mod fleet;
-#[doc(hidden)]
-pub mod inventory;
+mod inventory;
 #[doc(hidden)]
 pub mod member;
 #[doc(hidden)]
 pub mod model;
-#[doc(hidden)]
-pub mod pacing;
+mod pacing;
 #[doc(hidden)]
 pub mod pki;
-#[doc(hidden)]
-pub mod reload;
+mod reload;
 #[doc(hidden)]
 pub mod server;
+#[doc(hidden)]
+pub mod sim;
+
+/// Runs the `fleet-metrics` command with the arguments of this process.
+pub fn run() -> std::process::ExitCode {
+    cli::run()
+}

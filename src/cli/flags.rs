@@ -1,0 +1,157 @@
+//! The server's flags. Those that karmada-metrics-adapter also has keep its names and defaults.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+
+use super::logging::LoggingFlags;
+use crate::member::Settings;
+use crate::model::duration::parse_duration;
+use crate::server::auth::trust::TrustFlags;
+
+#[derive(Clone, Debug, Args)]
+pub struct ServeFlags {
+    /// The control plane [default: the pod's service account, unless --member-kubeconfig is given]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Rules for merging; reread when it changes
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub members: MemberFlags,
+    #[command(flatten)]
+    pub serving: ServingFlags,
+    #[command(flatten)]
+    pub trust: TrustFlags,
+    #[command(flatten)]
+    pub reviews: ReviewFlags,
+    #[command(flatten)]
+    pub logging: LoggingFlags,
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Members")]
+pub struct MemberFlags {
+    /// Each context is a member; reread when it changes
+    #[arg(long, value_name = "FILE")]
+    pub member_kubeconfig: Option<PathBuf>,
+    /// The most that the cache adds to the age of a healthy member's data; 0 asks live every time
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub max_age: Duration,
+    /// How long a failing member's last data is used, with a warning
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    pub max_stale: Duration,
+    /// The longest that a query waits for a member
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
+    pub member_timeout: Duration,
+    /// Requests a second to each member; 0 or less lifts the limit
+    #[arg(long, value_name = "RATE", default_value_t = 40.0, allow_negative_numbers = true, value_parser = parse_rate)]
+    cluster_api_qps: f64,
+    /// Requests to each member that may be sent at once
+    #[arg(long, value_name = "COUNT", default_value_t = 60)]
+    cluster_api_burst: u32,
+}
+
+impl MemberFlags {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            max_age: self.max_age,
+            max_stale: self.max_stale,
+            member_timeout: self.member_timeout,
+            qps: self.cluster_api_qps,
+            burst: self.cluster_api_burst,
+            cache_entries: 0.into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Serving")]
+pub struct ServingFlags {
+    /// The address to listen on [default: all; standalone: 127.0.0.1]
+    #[arg(long, value_name = "IP")]
+    pub bind_address: Option<IpAddr>,
+    /// The port to listen on [default: 443; standalone: any free one]
+    #[arg(long, value_name = "PORT")]
+    pub secure_port: Option<u16>,
+    /// The serving certificate; reread when it changes [default: self-signed]
+    #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    pub tls_private_key_file: Option<PathBuf>,
+    /// Without --tls-cert-file, use apiserver.crt and apiserver.key from here if they exist
+    #[arg(long, value_name = "DIR", default_value = "apiserver.local.config/certificates")]
+    pub cert_dir: PathBuf,
+    /// The oldest TLS version; nothing older than 1.2 is ever spoken
+    #[arg(long, value_name = "VERSION", default_value = "VersionTLS12", value_parser = ["VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
+    pub tls_min_version: String,
+    /// The TLS 1.2 cipher suites to allow, by IANA name
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub tls_cipher_suites: Vec<String>,
+    /// The key exchange groups to allow, by IANA number
+    #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
+    pub tls_curve_preferences: Vec<u16>,
+    /// Offer only HTTP/1.1
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    pub disable_http2_serving: bool,
+    /// The most HTTP/2 streams on one connection; 0 means the default
+    #[arg(long, value_name = "COUNT", default_value_t = 1000)]
+    pub http2_max_streams_per_connection: u32,
+    /// Let other processes bind the same port
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    pub permit_port_sharing: bool,
+    /// Requests beyond this many at once get 429; probes are exempt
+    #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_requests_inflight: u32,
+    /// How long to keep serving after SIGTERM, while endpoints update [default: 3s; standalone: 0s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub shutdown_delay_duration: Option<Duration>,
+    /// Where standalone mode writes the kubeconfig for kubectl
+    #[arg(long, value_name = "FILE", default_value = "fleet-metrics.kubeconfig")]
+    pub write_kubeconfig: PathBuf,
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Delegated reviews")]
+pub struct ReviewFlags {
+    /// The server for TokenReviews and the authentication ConfigMap [default: --kubeconfig]
+    #[arg(long, value_name = "FILE")]
+    pub authentication_kubeconfig: Option<PathBuf>,
+    /// The server for SubjectAccessReviews [default: --kubeconfig]
+    #[arg(long, value_name = "FILE")]
+    pub authorization_kubeconfig: Option<PathBuf>,
+    /// How long a token's review is remembered
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub authentication_token_webhook_cache_ttl: Duration,
+    /// How long a permission is remembered
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub authorization_webhook_cache_authorized_ttl: Duration,
+    /// How long a refusal is remembered
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub authorization_webhook_cache_unauthorized_ttl: Duration,
+    /// Non-resource paths that anyone may read; a trailing * makes a prefix
+    #[arg(
+        long,
+        value_name = "PATHS",
+        value_delimiter = ',',
+        default_value = "/healthz,/readyz,/livez"
+    )]
+    pub authorization_always_allow_paths: Vec<String>,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(60);
+    Some(parse_duration(text)?)
+        .filter(|timeout| allowed.contains(timeout))
+        .ok_or_else(|| "must be between 10ms and 60s".to_owned())
+}
+
+fn parse_rate(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|rate: &f64| rate.is_finite())
+        .ok_or_else(|| "expected a number".to_owned())
+}

@@ -1,0 +1,243 @@
+//! A simulated member's routing, access checks and discovery.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use axum::body::Body;
+use axum::response::Response;
+use http::request::Parts;
+use http::{HeaderValue, StatusCode, header};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::fault::is_metrics_request;
+use super::world::World;
+use super::{Shared, core, metrics};
+use crate::model::query::{Api, Kind};
+use crate::model::selector::Selector;
+
+const KEPT_REQUESTS: usize = 256;
+/// Like kube-apiserver, compress only above this size.
+const GZIP_THRESHOLD: usize = 128 << 10;
+
+pub struct Asked {
+    /// The decoded path and query.
+    pub target: String,
+    pub accept: String,
+    pub selector: Selector,
+    parameters: HashMap<String, String>,
+    accepts_gzip: bool,
+}
+
+impl Asked {
+    pub fn parameter(&self, key: &str) -> &str {
+        self.parameters.get(key).map_or("", String::as_str)
+    }
+
+    pub fn reply(&self, media_type: &'static str, body: impl Into<Vec<u8>>) -> Response {
+        let mut body: Vec<u8> = body.into();
+        let is_gzipped: bool = self.accepts_gzip && body.len() > GZIP_THRESHOLD;
+        if is_gzipped {
+            let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+            body = gzip.write_all(&body).and_then(|()| gzip.finish()).unwrap_or_default();
+        }
+        let mut response = Response::new(Body::from(body));
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+        response.headers_mut().extend(
+            is_gzipped.then(|| (header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))),
+        );
+        response
+    }
+}
+
+pub fn json(body: impl Into<Body>) -> Response {
+    let mut response = Response::new(body.into());
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+pub fn status_json(code: u16, message: &str) -> Value {
+    let reason: &str = if code == 404 { "NotFound" } else { "" };
+    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "reason": reason, "message": message})
+}
+
+pub fn status(code: u16, message: &str) -> Response {
+    let mut response: Response = json(status_json(code, message).to_string());
+    *response.status_mut() =
+        StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    response
+}
+
+pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
+    let path: String = percent_decode_str(request.uri.path()).decode_utf8_lossy().into_owned();
+    let query: &str = request.uri.query().unwrap_or_default();
+    let target: String = format!("{path}?{}", percent_decode_str(query).decode_utf8_lossy());
+    note(&shared, &target);
+    if !shared.round_trip.is_zero() {
+        tokio::time::sleep(shared.round_trip).await;
+    }
+    let fault = shared.fault.borrow().clone().filter(|(_, reach)| reach.covers(&target));
+    if let Some((fault, _)) = fault {
+        return fault.response().await;
+    }
+    let header = |name: header::HeaderName| {
+        request.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    };
+    let parameters: HashMap<String, String> =
+        form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+    let Ok(selector) = parameters.get("labelSelector").map_or("", String::as_str).parse() else {
+        return status(400, "bad selector");
+    };
+    let accepts_gzip: bool = header(header::ACCEPT_ENCODING).contains("gzip");
+    let asked = Asked {
+        target,
+        accept: header(header::ACCEPT).to_owned(),
+        selector,
+        parameters,
+        accepts_gzip,
+    };
+    let world = shared.world.read();
+    let presented: &str = header(header::AUTHORIZATION);
+    if world
+        .token
+        .as_deref()
+        .is_some_and(|token| !token.is_empty() && presented.strip_prefix("Bearer ") != Some(token))
+    {
+        // Echoing the credential is the worst that a server can do with it.
+        return status(401, &format!("refused {presented}"));
+    }
+    route(&shared, &world, asked, &path.trim_matches('/').split('/').collect::<Vec<&str>>())
+}
+
+fn note(shared: &Shared, target: &str) {
+    shared.requests.fetch_add(1, Ordering::Relaxed);
+    shared.metrics_requests.fetch_add(is_metrics_request(target).into(), Ordering::Relaxed);
+    let mut log = shared.log.lock();
+    if log.len() == KEPT_REQUESTS {
+        log.pop_front();
+    }
+    log.push_back(target.to_owned());
+}
+
+fn route(shared: &Arc<Shared>, world: &World, asked: Asked, segments: &[&str]) -> Response {
+    let document = |value: Value| json(value.to_string());
+    let (api, version, rest): (Option<Api>, &str, &[&str]) = match segments {
+        ["version"] => {
+            return document(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.0"}));
+        }
+        ["api"] => return document(json!({"kind": "APIVersions", "versions": ["v1"]})),
+        ["apis"] => return document(groups(world)),
+        ["api", "v1", rest @ ..] => (None, "v1", rest),
+        ["apis", group, version, rest @ ..]
+            if world.apis.contains(&&*format!("{group}/{version}")) =>
+        {
+            (Api::of_group(group), version, rest)
+        }
+        _ => return status(404, "no such path"),
+    };
+    let (namespace, rest): (Option<&str>, &[&str]) = match rest {
+        [] => return document(resources(world, api, version)),
+        ["namespaces", namespace, rest @ ..] => (Some(namespace), rest),
+        _ => (None, rest),
+    };
+    if world
+        .allowed_namespaces
+        .as_ref()
+        .is_some_and(|allowed| !allowed.iter().any(|name| Some(name.as_str()) == namespace))
+    {
+        return status(403, "forbidden");
+    }
+    let kind: Option<Kind> = rest.first().and_then(|resource| Kind::of_resource(resource));
+    match (api, kind, rest) {
+        (None, _, []) => document(
+            json!({"kind": "Namespace", "apiVersion": "v1", "metadata": {"name": namespace, "uid": world.uid}}),
+        ),
+        (None, Some(kind), [_]) if asked.parameter("watch") == "true" => {
+            core::watch(shared.clone(), world, asked, kind, namespace)
+        }
+        (None, Some(kind), [_]) => core::list(world, &asked, kind, namespace),
+        (Some(Api::Resource), Some(kind), [_] | [_, _]) => {
+            metrics::usage(world, &asked, version, kind, namespace, rest.get(1).copied())
+        }
+        (Some(Api::Custom), _, ["metrics", metric]) => metrics::custom(
+            world,
+            &asked,
+            version,
+            ["", "namespaces", namespace.unwrap_or_default(), metric],
+        ),
+        (Some(Api::Custom), _, [resource, name, metric]) => metrics::custom(
+            world,
+            &asked,
+            version,
+            [namespace.unwrap_or_default(), resource, name, metric],
+        ),
+        (Some(Api::External), _, [metric]) => {
+            metrics::external(world, &asked, namespace.unwrap_or_default(), metric)
+        }
+        _ => status(404, "no such path"),
+    }
+}
+
+fn groups(world: &World) -> Value {
+    let groups = Api::ALL.into_iter().filter_map(|api| {
+        let served = world.apis.iter().filter_map(|served| Some((served, served.strip_prefix(api.group())?.strip_prefix('/')?)));
+        let versions: Vec<Value> = served.map(|(whole, version)| json!({"groupVersion": whole, "version": version})).collect();
+        Some(json!({"name": api.group(), "preferredVersion": versions.first()?, "versions": versions}))
+    });
+    json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": groups.collect::<Vec<Value>>()})
+}
+
+fn resources(world: &World, api: Option<Api>, version: &str) -> Value {
+    let keys = || world.series.iter().map(|series| series.key.split('/').collect::<Vec<&str>>());
+    let mut entries: BTreeSet<(String, bool, &str)> = BTreeSet::new();
+    match api {
+        None => entries.extend(
+            [
+                ("pods", true, "Pod"),
+                ("nodes", false, "Node"),
+                ("namespaces", false, "Namespace"),
+                ("services", true, "Service"),
+            ]
+            .map(|(n, s, k)| (n.to_owned(), s, k)),
+        ),
+        Some(Api::Resource) => entries.extend(
+            [Kind::Pod, Kind::Node]
+                .map(|kind| (kind.resource().to_owned(), kind == Kind::Pod, kind.metrics_kind())),
+        ),
+        Some(Api::Custom) => {
+            for kind in [Kind::Pod, Kind::Node] {
+                // A sample of the workloads is enough, and keeps discovery cheap in a large world.
+                let names: BTreeSet<&str> = world
+                    .list(kind, None)
+                    .take(50)
+                    .flat_map(|(.., w)| &w.metrics)
+                    .map(|(name, _)| *name)
+                    .collect();
+                entries.extend(names.iter().map(|name| {
+                    (format!("{}/{name}", kind.resource()), kind == Kind::Pod, "MetricValueList")
+                }));
+            }
+            entries.extend(keys().filter(|key| key.len() == 4).map(|key| {
+                (format!("{}/{}", key[1], key[3]), !key[0].is_empty(), "MetricValueList")
+            }));
+        }
+        Some(Api::External) if world.hides_external_names => {
+            entries.extend([("externalmetrics".to_owned(), true, "ExternalMetricValueList")])
+        }
+        Some(Api::External) => entries.extend(
+            keys()
+                .filter(|key| key.len() == 2)
+                .map(|key| (key[1].to_owned(), true, "ExternalMetricValueList")),
+        ),
+    }
+    let resources = entries.iter().map(|(name, namespaced, kind)| {
+        json!({"name": name, "singularName": "", "namespaced": namespaced, "kind": kind, "verbs": ["get", "list"]})
+    });
+    let group_version: String =
+        api.map_or("v1".to_owned(), |api| format!("{}/{version}", api.group()));
+    json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": group_version, "resources": resources.collect::<Vec<Value>>()})
+}
