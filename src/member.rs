@@ -147,14 +147,15 @@ impl Member {
         self.link.discovery.catalog()?.ok()
     }
 
-    pub fn index(&self, kind: Kind) -> &Index {
+    pub fn index_of(&self, kind: Kind) -> &Index {
         self.link.index(kind)
     }
 
     /// What the index knows of the objects that `query` is about.
     pub fn census(&self, query: &Query, now: Instant) -> Census {
         let Some(kind) = query.kind() else { return Census::default() };
-        let census: Census = self.index(kind).census(query.namespace.as_deref(), &query.pick, now);
+        let census: Census =
+            self.index_of(kind).census(query.namespace.as_deref(), &query.pick, now);
         if let Some(namespace) = query.namespace.as_deref().filter(|_| census.needs_watch) {
             watch::start_namespace(&self.link, namespace, now);
         }
@@ -196,5 +197,6 @@ async fn sweep(link: Arc<Link>, caches: Arc<Caches>) {
         caches.usage.sweep(&link);
         caches.custom.sweep(&link);
         caches.external.sweep(&link);
+        link.health.announce_recovery();
     }
 }

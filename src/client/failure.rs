@@ -77,7 +77,13 @@ impl Failure {
         while let Some(source) = error.source() {
             error = source;
         }
-        Self::Unreachable(printable(&error.to_string(), 200))
+        let is_closed = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::UnexpectedEof;
+        let text: String = error.to_string();
+        // HTTP/2 passes on only the text of rustls' error, which ends in a link to its manual.
+        if error.downcast_ref().is_some_and(is_closed) || text.contains("close_notify") {
+            return Self::Unreachable("the connection was closed".to_owned());
+        }
+        Self::Unreachable(printable(&text, 200))
     }
 
     pub fn has_code(&self, wanted: u16) -> bool {

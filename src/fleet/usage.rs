@@ -180,7 +180,7 @@ fn assemble(
                     && refinement.labels.matches(sample.labels)
             });
         }
-        member.index(kind).drop_deleted(&mut rows, view.asked_at, now, |row| {
+        member.index_of(kind).drop_deleted(&mut rows, view.asked_at, now, |row| {
             let sample: Sample<'_> = set.sample(*row);
             (sample.namespace, sample.name)
         });

@@ -106,7 +106,7 @@ fn select<'a>(query: &'a Query, share: &'a Share<CustomValues>) -> Vec<&'a Custo
     if let Some(kind) = query.kind() {
         let namespace: &str = query.namespace.as_deref().unwrap_or_default();
         let key = |value: &&'a CustomValue| (namespace, &*value.name);
-        share.member.index(kind).drop_deleted(
+        share.member.index_of(kind).drop_deleted(
             &mut selected,
             share.view.asked_at,
             Instant::now(),

@@ -85,7 +85,8 @@ async fn external_as_object(
     let Series::Custom { selector, .. } = asked.query.series else {
         return Err(QueryError::NotFound);
     };
-    let series = Series::External { metric: metric.to_owned() };
+    // An autoscaler lower-cases the name of an External metric, and this stands in for one.
+    let series = Series::External { metric: metric.to_ascii_lowercase() };
     let query =
         Query { series, namespace: Some(namespace.to_owned()), pick: Pick::matching(selector) };
     let Answer { value: series, warnings } =
