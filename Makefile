@@ -1,0 +1,15 @@
+.PHONY: test bench tools
+
+# The end-to-end tests mostly wait on timers, so more of them can run at once than there are cores.
+test: tools
+	cargo fmt --all --check
+	cargo check --locked
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo test --locked -- --test-threads=4
+
+# Optional: SCENARIOS="standard large shapes soak", PEER=/path/to/karmada-metrics-adapter
+bench: tools
+	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
+
+tools:
+	scripts/install-tools

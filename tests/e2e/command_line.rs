@@ -1,0 +1,56 @@
+//! The demo, and flags that must stop the start.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use crate::harness::pair;
+use crate::harness::process::{BINARY, Folder, Process, kubectl, run};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_demo_runs_and_its_suggestions_work() {
+    let folder = Folder::default();
+    let mut demo = Process::start(Command::new(BINARY).arg("demo").current_dir(folder.path("")));
+    demo.logs("Ctrl-C").await;
+    let (printed, kubeconfig) = (demo.log(), folder.path("fleet-metrics.kubeconfig"));
+    assert!(
+        printed.contains("web-europe-3") && printed.contains("120 requests a second"),
+        "{printed}"
+    );
+    assert_eq!(std::fs::metadata(&kubeconfig).unwrap().permissions().mode() & 0o777, 0o600);
+    let suggestions: Vec<&str> =
+        printed.lines().filter_map(|line| line.strip_prefix("  kubectl ")).collect();
+    assert!(suggestions.len() > 3);
+    for arguments in suggestions {
+        let shown: String = kubectl(&kubeconfig, arguments).await.unwrap();
+        assert!(shown.contains("europe") || shown.contains("120"), "{arguments}: {shown}");
+    }
+    demo.signal("INT");
+    assert!(demo.wait().await.success());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn bad_flags_stop_the_start_and_name_the_cause() {
+    let folder = Folder::default();
+    let members: String = fleet_metrics::sim::kubeconfig(&pair());
+    folder.write("members", &members);
+    folder.write("config", "apiVersion: fleet-metrics/v1\nrule: []\n");
+    for (flag, cause) in [
+        ("--audit-policy-file=policy", "--audit-policy-file is not supported"),
+        ("--tls_sni_cert_key=a,b", "--tls-sni-cert-key is not supported"),
+        ("--tls-cipher-suites=RC4", "not the name of a cipher suite"),
+        ("--bind-address=0.0.0.0", "loopback"),
+        ("--client-ca-file=ca", "needs --kubeconfig"),
+        ("--max-age=10", "expected a duration"),
+        ("--config=config", "line 2"),
+        ("--member-kubeconfig=absent", "cannot read absent"),
+        ("--write-kubeconfig=members", "not written by fleet-metrics"),
+    ] {
+        let mut command = Command::new(BINARY);
+        let printed: String =
+            run(command.current_dir(folder.path("")).args(["--member-kubeconfig=members", flag]))
+                .await
+                .unwrap_err();
+        assert!(printed.contains(cause), "{flag}: {printed}");
+    }
+    assert_eq!(std::fs::read_to_string(folder.path("members")).unwrap(), members);
+}

@@ -1,0 +1,66 @@
+//! The front end's limits, and its shutdown.
+
+use fleet_metrics::sim::{Fault, Reach};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use crate::harness::server::Server;
+use crate::harness::{METRICS, WEB_HITS, WEB_PODS, eventually, pair};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn past_a_limit_requests_are_refused_and_probes_still_pass() {
+    let members = pair();
+    let server = Server::standalone(
+        &members,
+        "--max-requests-inflight=1 --member-timeout=60s --disable-http2-serving",
+    )
+    .await;
+    assert_eq!(
+        server.brief(&format!("{METRICS}/pods?labelSelector={}", "a,".repeat(9_000) + "a")).await,
+        "400"
+    );
+    let oversized = server.caller.get_with(WEB_PODS, &[("x-filler", &"x".repeat(300_000))]).await;
+    assert!(matches!(oversized.code, 0 | 431), "{oversized:?}");
+
+    members[1].fail(Fault::Hang, Reach::Metrics);
+    let past_the_limit = async {
+        eventually("the first query is in flight", 1, async || {
+            members[1].traffic().metrics_requests
+        })
+        .await;
+        let refusal = server.get(WEB_PODS).await;
+        assert_eq!((refusal.brief().as_str(), refusal.header("retry-after")), ("429", "1"));
+        assert_eq!(server.get("/readyz").await.code, 200);
+    };
+    tokio::select! {
+        answer = server.get(WEB_HITS) => panic!("{answer:?}"),
+        () = past_the_limit => {}
+    }
+    eventually("a request's own timeout counts", "web-a=60m !", async || {
+        server.brief(&format!("{WEB_PODS}&timeout=1s")).await
+    })
+    .await;
+
+    let mut silent = TcpStream::connect(("127.0.0.1", server.port)).await.unwrap();
+    let is_closed = async || {
+        tokio::time::timeout(std::time::Duration::from_secs(1), silent.read(&mut [0])).await.is_ok()
+    };
+    eventually("a connection without a handshake is closed", true, is_closed).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sigterm_goes_unready_finishes_requests_and_exits_cleanly() {
+    let members = pair();
+    let mut server =
+        Server::standalone(&members, "--shutdown-delay-duration=4s --member-timeout=7s").await;
+    members[1].fail(Fault::Hang, Reach::Metrics);
+    let is_unready = async {
+        eventually("the query is in flight", 1, async || members[1].traffic().metrics_requests)
+            .await;
+        server.process.signal("TERM");
+        eventually("unready", 503, async || server.get("/readyz").await.code).await;
+    };
+    let (in_flight, ()) = tokio::join!(server.brief(WEB_PODS), is_unready);
+    assert_eq!(in_flight, "web-a=60m !");
+    assert_eq!(server.process.wait().await.code(), Some(0));
+}

@@ -1,0 +1,20 @@
+//! End-to-end tests of the built binary, on loopback. `make tools` installs the programs they run.
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "a test fails by panicking"
+)]
+
+mod access;
+mod aggregator;
+mod apis;
+mod caching;
+mod chaos;
+mod command_line;
+mod connections;
+mod encodings;
+mod faults;
+mod harness;
+mod limits;
+mod merging;
