@@ -1,0 +1,65 @@
+//! The benchmark: `make bench`. `docs/performance.md` describes the method.
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "a wrong answer ends the run"
+)]
+
+mod floor;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/e2e/harness/mod.rs"]
+mod harness;
+mod layout;
+mod load;
+mod scale;
+mod standard;
+mod subject;
+
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+/// A scenario that overruns this has gone wrong.
+const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
+
+#[derive(Parser)]
+struct Flags {
+    #[arg(default_values = ["standard", "large", "shapes"])]
+    scenarios: Vec<Scenario>,
+    /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
+    #[arg(long)]
+    peer: Option<String>,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Scenario {
+    Standard,
+    Large,
+    Shapes,
+    Soak,
+}
+
+#[tokio::main]
+async fn main() {
+    if let Ok(settings) = std::env::var(floor::VARIABLE) {
+        return floor::serve(&settings).await;
+    }
+    let flags = Flags::parse();
+    let peer: Option<&str> = flags.peer.as_deref();
+    for scenario in flags.scenarios {
+        println!("\n== {scenario:?}");
+        let run = async {
+            match scenario {
+                Scenario::Standard => standard::run(peer).await,
+                Scenario::Large => scale::large().await,
+                Scenario::Shapes => scale::shapes(peer).await,
+                Scenario::Soak => scale::soak().await,
+            }
+        };
+        tokio::time::timeout(LONGEST_SCENARIO, run).await.expect("the scenario ran out of time");
+    }
+}
