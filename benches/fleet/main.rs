@@ -41,6 +41,8 @@ enum Scenario {
     Large,
     Shapes,
     Soak,
+    /// Half a minute at saturation, to compare two builds of ours
+    Quick,
 }
 
 #[tokio::main]
@@ -57,6 +59,7 @@ async fn main() {
                 Scenario::Standard => standard::run(peer).await,
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,
+                Scenario::Quick => standard::quick(peer).await,
                 Scenario::Soak => scale::soak().await,
             }
         };

@@ -51,6 +51,19 @@ pub async fn run(peer: Option<&str>) {
     }
 }
 
+pub async fn quick(other_build: Option<&str>) {
+    let fleet: Fleet = STANDARD.start().await;
+    let subject = Subject { is_ours: true, ..Subject::start(&fleet, other_build, "").await };
+    for (work, name) in WORKS {
+        let measured: Measured =
+            measure(&fleet, &subject, &STANDARD.probes(work), Pace::FlatOut, [5, 9]).await;
+        println!(
+            "{name}: {:.3} ms of CPU, {:.0} MiB",
+            measured.cpu_ms_per_query, measured.peak_mib
+        );
+    }
+}
+
 /// Returns the figures of autoscaler queries at saturation.
 async fn common(fleet: &Fleet, subject: &Subject, report: &mut Report) -> Measured {
     report.add(subject, "CPU from start to whole answers (s)", subject.cpu().as_secs_f64());

@@ -330,7 +330,7 @@ impl<T: Readings> Cache<T> {
             let kept = entry.slot.sweep(now);
             bytes += kept.bytes;
             is_failing |= kept.is_failing;
-            kept.is_in_use || now < entry.last_used + demand::MEMORY
+            kept.is_in_use || !entry.demand.is_empty()
         });
         while bytes > MAX_BYTES && entries.len() > 1 {
             evict_oldest(&mut entries);

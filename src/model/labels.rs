@@ -2,19 +2,33 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Keys and values in key order, each ended by a NUL: one allocation, and cheap to clone.
+/// One allocation, and cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Labels(Arc<str>);
+pub struct Labels {
+    /// Keys and values in key order, each ended by a NUL.
+    packed: Arc<str>,
+    /// The [`pair_bits`] of every label. With them most selectors are turned down without a visit
+    /// to `packed`, which would usually miss the processor's cache.
+    bits: u64,
+}
+
+/// Two of 64 bits, chosen by a hash of one label.
+pub fn pair_bits(key: &str, value: &str) -> u64 {
+    let hash: u64 = foldhash::quality::FixedState::default().hash_one((key, value));
+    1 << (hash % 64) | 1 << (hash / 64 % 64)
+}
 
 impl Labels {
     /// `None` if a key or value holds a NUL, which no Kubernetes label can.
     pub fn new<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Option<Self> {
         let sorted: BTreeMap<&str, &str> = pairs.into_iter().collect();
+        let bits: u64 = sorted.iter().fold(0, |bits, (key, value)| bits | pair_bits(key, value));
         let mut packed = String::new();
         for part in sorted.into_iter().flat_map(|(key, value)| [key, value]) {
             if part.contains('\0') {
@@ -23,11 +37,11 @@ impl Labels {
             packed.push_str(part);
             packed.push('\0');
         }
-        Some(Self(packed.into()))
+        Some(Self { packed: packed.into(), bits })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut rest: &str = &self.0;
+        let mut rest: &str = &self.packed;
         // Labels are short, so a plain scan beats the setup of a vectorised search.
         let mut next_part = move || {
             let end: usize = rest.bytes().position(|byte| byte == 0)?;
@@ -42,17 +56,22 @@ impl Labels {
         self.iter().find(|(candidate, _)| *candidate == key).map(|(_, value)| value)
     }
 
+    /// False only if it lacks one of the labels that `bits` was made from.
+    pub fn may_have(&self, bits: u64) -> bool {
+        self.bits & bits == bits
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.bits == 0
     }
 
     pub fn weight(&self) -> usize {
-        self.0.len() + 32
+        self.packed.len() + 40
     }
 
     /// Whether both are the same allocation: a quick "yes" for neighbours in a list.
     pub fn is_shared_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.packed, &other.packed)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::iter::Peekable;
 use std::str::FromStr;
 
-use super::labels::{Labels, is_label_key, is_label_value};
+use super::labels::{Labels, is_label_key, is_label_value, pair_bits};
 
 /// The selector key that picks members. It is never sent to one.
 pub const CLUSTER_KEY: &str = "fleet-metrics/cluster";
@@ -12,7 +12,11 @@ pub const CLUSTER_KEY: &str = "fleet-metrics/cluster";
 /// Requirements that must all hold. They are kept sorted, so that selectors which differ only
 /// in order or spelling are equal and share a cache entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Selector(Vec<Requirement>);
+pub struct Selector {
+    requirements: Vec<Requirement>,
+    /// The [`pair_bits`] of the labels that every match has.
+    required_bits: u64,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Requirement {
@@ -42,23 +46,42 @@ fn unexpected(found: Option<&str>, expected: &'static str) -> SelectorError {
 }
 
 impl Selector {
+    fn new(requirements: Vec<Requirement>) -> Self {
+        let bits = requirements.iter().map(|Requirement { key, test }| match test {
+            Test::In(values) if values.len() == 1 => pair_bits(key, &values[0]),
+            _ => 0,
+        });
+        Self {
+            required_bits: bits.fold(0, |all, one| all | one),
+            requirements: sorted(requirements),
+        }
+    }
+
     /// The selector that holds when `key` has one of `values`, which must be valid label values.
     pub fn one_of(key: &str, values: Vec<String>) -> Self {
-        Self(vec![Requirement { key: key.to_owned(), test: Test::In(sorted(values)) }])
+        Self::new(vec![Requirement { key: key.to_owned(), test: Test::In(sorted(values)) }])
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.requirements.is_empty()
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|requirement| requirement.test.holds(labels.get(&requirement.key)))
+        labels.may_have(self.required_bits)
+            && self
+                .requirements
+                .iter()
+                .all(|requirement| requirement.test.holds(labels.get(&requirement.key)))
     }
 
     /// Moves the requirements on [`CLUSTER_KEY`] into a filter of their own.
     pub fn take_cluster_filter(&mut self) -> ClusterFilter {
-        let taken = self.0.extract_if(.., |requirement| requirement.key == CLUSTER_KEY);
-        ClusterFilter(taken.map(|requirement| requirement.test).collect())
+        let taken = self.requirements.extract_if(.., |requirement| requirement.key == CLUSTER_KEY);
+        let tests: Vec<Test> = taken.map(|requirement| requirement.test).collect();
+        if !tests.is_empty() {
+            *self = Self::new(std::mem::take(&mut self.requirements));
+        }
+        ClusterFilter(tests)
     }
 }
 
@@ -136,7 +159,7 @@ impl FromStr for Selector {
         loop {
             requirements.push(parse_requirement(&mut tokens)?);
             match tokens.next() {
-                None => return Ok(Self(sorted(requirements))),
+                None => return Ok(Self::new(requirements)),
                 Some(",") => {}
                 other => return Err(unexpected(other, "',' or the end")),
             }
@@ -196,7 +219,7 @@ fn parse_set(tokens: &mut Peekable<Tokens<'_>>) -> Result<Vec<String>, SelectorE
 
 impl fmt::Display for Selector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (position, Requirement { key, test }) in self.0.iter().enumerate() {
+        for (position, Requirement { key, test }) in self.requirements.iter().enumerate() {
             if position > 0 {
                 out.write_str(",")?;
             }
@@ -240,7 +263,7 @@ mod tests {
     fn the_cluster_key_is_split_off() {
         let mut selector: Selector = "fleet-metrics/cluster notin (a,b),app=web".parse().unwrap();
         let filter = selector.take_cluster_filter();
-        assert_eq!(selector.to_string(), "app=web");
+        assert_eq!(selector, "app=web".parse().unwrap());
         assert_eq!(["a", "b", "c"].map(|name| filter.admits(name)), [false, false, true]);
     }
 

@@ -16,7 +16,9 @@ use super::query::{Kind, Pick};
 #[derive(Debug, Default)]
 pub struct UsageSet {
     rows: Vec<Row>,
-    namespaces: Vec<Box<str>>,
+    /// Where each is in `namespace_names`, and its rows.
+    namespaces: Vec<(Range<u32>, Range<u32>)>,
+    namespace_names: String,
     label_sets: Vec<Labels>,
     names: String,
     bodies: Vec<u8>,
@@ -41,14 +43,18 @@ impl UsageSet {
     }
 
     pub fn share_namespace(&self, first: u32, second: u32) -> bool {
-        let (first, second) = (&self.rows[first as usize], &self.rows[second as usize]);
-        first.namespace == second.namespace || self.key(first).0 == self.key(second).0
+        self.rows[first as usize].namespace == self.rows[second as usize].namespace
     }
 
     /// Roughly the bytes held.
     pub fn weight(&self) -> usize {
         let labels: usize = self.label_sets.iter().map(Labels::weight).sum();
         size_of_val(self.rows.as_slice()) + self.names.len() + self.bodies.len() + labels
+    }
+
+    /// A sample's namespace and name.
+    pub fn key_at(&self, position: u32) -> (&str, &str) {
+        self.key(&self.rows[position as usize])
     }
 
     pub fn sample(&self, position: u32) -> Sample<'_> {
@@ -61,8 +67,10 @@ impl UsageSet {
     /// The positions of the samples in `namespace`, or in all, that `pick` admits.
     pub fn select(&self, namespace: Option<&str>, pick: &Pick) -> Vec<u32> {
         let range: Range<usize> = namespace.map_or(0..self.rows.len(), |wanted| {
-            let start: usize = self.rows.partition_point(|row| self.key(row).0 < wanted);
-            start..start + self.rows[start..].partition_point(|row| self.key(row).0 == wanted)
+            let found = self
+                .namespaces
+                .binary_search_by(|(name, _)| self.namespace_names[span(name)].cmp(wanted));
+            found.map_or(0..0, |position| span(&self.namespaces[position].1))
         });
         // Replicas are neighbours and share their labels, so one verdict serves a whole run.
         let mut last_verdict: Option<(u32, bool)> = None;
@@ -83,7 +91,23 @@ impl UsageSet {
     }
 
     fn key(&self, row: &Row) -> (&str, &str) {
-        (&self.namespaces[row.namespace as usize], &self.names[span(&row.name)])
+        (
+            &self.namespace_names[span(&self.namespaces[row.namespace as usize].0)],
+            &self.names[span(&row.name)],
+        )
+    }
+
+    /// Counts the next row into its namespace, and returns that namespace's position.
+    fn enter_namespace(&mut self, name: &str) -> u32 {
+        if self.namespaces.last().is_none_or(|(last, _)| self.namespace_names[span(last)] != *name)
+        {
+            let (start, row) = (self.namespace_names.len() as u32, self.rows.len() as u32);
+            self.namespace_names.push_str(name);
+            self.namespaces.push((start..self.namespace_names.len() as u32, row..row));
+        }
+        let last: usize = self.namespaces.len() - 1;
+        self.namespaces[last].1.end += 1;
+        last as u32
     }
 }
 
@@ -91,15 +115,17 @@ impl UsageSet {
 pub struct UsageSetBuilder {
     set: UsageSet,
     label_positions: HashMap<Labels, u32>,
+    is_shuffled: bool,
 }
 
 impl UsageSetBuilder {
     /// Adds a sample whose body was written by a [`BodyWriter`].
     pub fn push(&mut self, sample: Sample<'_>) {
         let set: &mut UsageSet = &mut self.set;
-        if set.namespaces.last().is_none_or(|last| **last != *sample.namespace) {
-            set.namespaces.push(sample.namespace.into());
-        }
+        let is_in_order: bool =
+            set.rows.last().is_none_or(|last| set.key(last) < (sample.namespace, sample.name));
+        self.is_shuffled |= !is_in_order;
+        let namespace: u32 = set.enter_namespace(sample.namespace);
         let labels: u32 = match set.label_sets.last() {
             Some(last) if last.is_shared_with(sample.labels) => set.label_sets.len() as u32 - 1,
             _ => *self.label_positions.entry(sample.labels.clone()).or_insert_with(|| {
@@ -111,7 +137,7 @@ impl UsageSetBuilder {
         set.names.push_str(sample.name);
         set.bodies.extend_from_slice(sample.body);
         set.rows.push(Row {
-            namespace: set.namespaces.len() as u32 - 1,
+            namespace,
             labels,
             name: name_start..set.names.len() as u32,
             body: body_start..set.bodies.len() as u32,
@@ -120,10 +146,14 @@ impl UsageSetBuilder {
 
     pub fn finish(self) -> UsageSet {
         let mut set: UsageSet = self.set;
-        let mut rows: Vec<Row> = std::mem::take(&mut set.rows);
-        rows.sort_by(|a, b| set.key(a).cmp(&set.key(b)));
-        rows.dedup_by(|a, b| set.key(a) == set.key(b));
-        set.rows = rows;
+        if self.is_shuffled {
+            let mut order: Vec<u32> = (0..set.count() as u32).collect();
+            order.sort_by_key(|position| set.key_at(*position));
+            order.dedup_by_key(|position| set.key_at(*position));
+            let mut sorted = Self::default();
+            order.into_iter().for_each(|position| sorted.push(set.sample(position)));
+            return sorted.finish();
+        }
         set.rows.shrink_to_fit();
         set.label_sets.shrink_to_fit();
         set.names.shrink_to_fit();

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 /// How long an ask counts: a few autoscaler periods.
-pub const MEMORY: Duration = Duration::from_secs(70);
+const MEMORY: Duration = Duration::from_secs(70);
 /// A request costs a member about as much as this many objects in a reply.
 const REQUEST_COST: usize = 10;
 const MAX_ASKS: usize = 20_000;
@@ -25,6 +25,10 @@ impl Demand {
             self.objects += objects;
             self.objects -= self.asks.insert(query_hash, (objects, now)).map_or(0, |(old, _)| old);
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.asks.is_empty()
     }
 
     pub fn objects(&self) -> usize {

@@ -78,6 +78,8 @@ pub struct Slot<T> {
     wider: Vec<Arc<Slot<T>>>,
     shared: Arc<Shared>,
     settings: Arc<Settings>,
+    /// How long before an expected ask the refresh is sent.
+    lead: Duration,
     state: Mutex<State<T>>,
     progress: Progress,
     wake_task: Notify,
@@ -107,7 +109,17 @@ impl<T: Readings> Slot<T> {
         settings.cache_entries.fetch_add(1, Ordering::Relaxed);
         let state = Mutex::new(State { patience: settings.member_timeout, ..State::default() });
         let (progress, wake_task, wake_queries) = Default::default();
-        Self { unit, wider, shared, settings, state, progress, wake_task, wake_queries }
+        Self {
+            unit,
+            wider,
+            shared,
+            lead: jittered(settings.max_age, 0.45, 0.55),
+            settings,
+            state,
+            progress,
+            wake_task,
+            wake_queries,
+        }
     }
 
     pub fn is_whole_cluster(&self) -> bool {
@@ -249,15 +261,24 @@ impl<T: Readings> Slot<T> {
         self.wake_task.notify_one();
     }
 
-    /// Frees data that is too old for any use.
-    pub fn sweep(&self, now: Instant) -> Kept {
+    /// Frees data that is too old for any use, or that a wider unit has newer.
+    pub fn sweep(self: &Arc<Self>, now: Instant) -> Kept {
+        let wider_data = self
+            .wider
+            .iter()
+            .filter_map(|wider| wider.data())
+            .filter(|(readings, _)| readings.has_labels());
+        let superseded_at: Option<Instant> = wider_data.map(|(_, asked_at)| asked_at).max();
         let mut state = self.state.lock();
         let useful_for: Duration =
             self.settings.max_stale.max(self.settings.max_age).max(FAILURE_MEMORY);
-        state.data.take_if(|(_, asked_at)| now > *asked_at + useful_for);
+        state.data.take_if(|(_, asked_at)| {
+            now > *asked_at + useful_for || Some(*asked_at) < superseded_at
+        });
         Kept {
             bytes: state.data.as_ref().map_or(0, |(readings, _)| readings.weight()),
-            is_in_use: state.has_task || state.data.is_some(),
+            // A query that has just found this slot has not started its task yet.
+            is_in_use: state.has_task || state.data.is_some() || Arc::strong_count(self) > 1,
             is_failing: state.has_task && state.failed.is_some(),
         }
     }
@@ -303,8 +324,8 @@ impl<T: Readings> Slot<T> {
             let at: Instant = match &state.failed {
                 Some(_) => earliest,
                 None if max_age.is_zero() => return None,
-                // Half the allowed age ahead, so that the ask may come as much early as late.
-                None => earliest.max(expected.checked_sub(max_age / 2).unwrap_or(now)),
+                // About half the allowed age ahead, so that the ask may come as much early as late.
+                None => earliest.max(expected.checked_sub(self.lead).unwrap_or(now)),
             };
             (at < given_up).then_some(at)
         });

@@ -18,6 +18,7 @@ use super::memo::{Key, Loaded, Memo};
 use crate::client::Client;
 use crate::client::failure::Failure;
 use crate::client::reply::Limits;
+use crate::pacing::jittered;
 use crate::server::request::Target;
 
 const LIMITS: Limits =
@@ -181,7 +182,10 @@ impl Reviewer {
             let (entry, access, body) =
                 (Arc::downgrade(&entry), self.access.clone(), access_review(user, action));
             tokio::spawn(async move {
-                tokio::time::sleep_until(expected.checked_sub(margin).unwrap_or(now)).await;
+                tokio::time::sleep_until(
+                    expected.checked_sub(jittered(margin, 0.8, 1.2)).unwrap_or(now),
+                )
+                .await;
                 if let Some(entry) = entry.upgrade() {
                     let _ = entry
                         .good_at(expected + margin, || access.review_access(body, lifetimes))
