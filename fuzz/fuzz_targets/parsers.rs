@@ -1,0 +1,50 @@
+//! Feeds every parser that this project wrote. The first byte picks which.
+#![no_main]
+
+use fleet_metrics::member::decode::{usage::UsageDecoder, values};
+use fleet_metrics::model::duration::GoDuration;
+use fleet_metrics::model::field_selector::FieldSelector;
+use fleet_metrics::model::protobuf::Append;
+use fleet_metrics::model::quantity::Quantity;
+use fleet_metrics::model::query::Kind;
+use fleet_metrics::model::selector::Selector;
+use fleet_metrics::server::negotiate::read_clause;
+use fleet_metrics::server::request::RequestInfo;
+
+fn usage(kind: Kind, body: &[u8], is_protobuf: bool) {
+    let Ok((set, _)) = UsageDecoder::new(kind, &|_, _| None).decode(body, is_protobuf) else { return };
+    for sample in (0..set.count() as u32).map(|position| set.sample(position)) {
+        for (_, amount) in sample.parts(kind).flat_map(|part| part.usage()) {
+            assert!(amount.parse::<Quantity>().is_ok());
+        }
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let [choice, bytes @ ..] = data else { return };
+    let text: &str = &String::from_utf8_lossy(bytes);
+    let kind: Kind = if choice & 0x80 == 0 { Kind::Pod } else { Kind::Node };
+    match choice % 16 {
+        0 => text.parse::<Quantity>().into_iter().for_each(|parsed| {
+            assert_eq!(parsed.to_string().parse::<Quantity>().unwrap().nanos(), parsed.nanos());
+        }),
+        1 => text.parse::<Selector>().into_iter().for_each(|parsed| {
+            assert_eq!(parsed.to_string().parse(), Ok(parsed));
+        }),
+        2 => GoDuration::parse(text).into_iter().for_each(|parsed| {
+            assert_eq!(GoDuration::parse(&parsed.to_string()), Some(parsed));
+        }),
+        3 => drop(text.parse::<FieldSelector>()),
+        4 => drop(read_clause(text)),
+        5 => drop(format!("/apis/g/v/{text}").parse().map(|uri| RequestInfo::parse(&Default::default(), &uri))),
+        6 => drop((values::custom(bytes), values::external(bytes))),
+        7 => usage(kind, bytes, false),
+        8 => usage(kind, bytes, true),
+        9 => {
+            let mut body: Vec<u8> = Vec::new();
+            body.envelope_head("v1", kind.metrics_kind(), bytes.len());
+            usage(kind, &[&body, bytes].concat(), true);
+        }
+        _ => {}
+    }
+});
