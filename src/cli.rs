@@ -3,6 +3,7 @@
 mod compatibility;
 mod demo;
 mod flags;
+mod inventories;
 mod logging;
 mod serve;
 mod standalone;

@@ -8,6 +8,7 @@ mod connector;
 mod exec;
 pub mod failure;
 pub mod kubeconfig;
+pub mod objects;
 pub mod reply;
 mod session;
 pub mod tls;

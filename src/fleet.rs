@@ -3,19 +3,23 @@
 pub mod config;
 mod controller;
 pub mod core_objects;
+mod delegates;
 mod gather;
 mod namesakes;
 pub mod usage;
 mod values;
 pub mod warnings;
 
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::client::failure::Failure;
 use crate::inventory::Inventory;
+use crate::inventory::admiralty::ProxyPods;
 use crate::member::{Member, Settings};
 use crate::model::quantity::QuantityError;
 use crate::model::query::{Api, Query};
@@ -56,12 +60,26 @@ struct Roster {
     members: Vec<Arc<Member>>,
     /// The inventories that have never been read, each with the cause.
     unread: Vec<(&'static str, String)>,
+    /// Why inventories may be out of date.
+    problems: BTreeMap<&'static str, Failure>,
+    listed: Vec<Listed>,
+    /// Admiralty's virtual node of each member that has one.
+    virtual_nodes: Arc<HashMap<String, String>>,
+}
+
+/// A cluster that an inventory lists.
+struct Listed {
+    name: String,
+    inventory: &'static str,
+    /// The error says why it is not running.
+    member: Result<Arc<Member>, String>,
 }
 
 pub struct Fleet {
     roster: ArcSwap<Roster>,
     config: watch::Receiver<Arc<Config>>,
     is_ready: watch::Sender<bool>,
+    proxy_pods: Option<Arc<ProxyPods>>,
 }
 
 impl Fleet {
@@ -72,8 +90,10 @@ impl Fleet {
     ) -> Arc<Self> {
         let unread =
             inventories.iter().map(|inventory| (inventory.name, "starting".to_owned())).collect();
-        let roster = ArcSwap::from_pointee(Roster { members: Vec::new(), unread });
-        let fleet = Arc::new(Self { roster, config, is_ready: watch::Sender::new(false) });
+        let roster = ArcSwap::from_pointee(Roster { unread, ..Roster::default() });
+        let proxy_pods = inventories.iter().find_map(|inventory| inventory.proxy_pods.clone());
+        let fleet =
+            Arc::new(Self { roster, config, proxy_pods, is_ready: watch::Sender::new(false) });
         tokio::spawn(controller::run(fleet.clone(), inventories, Arc::new(settings)));
         fleet
     }
@@ -88,8 +108,8 @@ impl Fleet {
     }
 
     /// The metric names that any member advertises, each once, with whether it is namespaced.
-    pub fn advertised(&self, api: Api) -> std::collections::BTreeMap<String, bool> {
-        let mut names = std::collections::BTreeMap::<String, bool>::new();
+    pub fn advertised(&self, api: Api) -> BTreeMap<String, bool> {
+        let mut names = BTreeMap::<String, bool>::new();
         for catalog in self.roster.load().members.iter().filter_map(|member| member.catalog()) {
             for entry in catalog.metrics(api) {
                 if !names.contains_key(&*entry.name) {

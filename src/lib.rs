@@ -9,6 +9,7 @@ pub mod client;
 #[doc(hidden)]
 pub mod fleet;
 mod inventory;
+mod join;
 #[doc(hidden)]
 pub mod member;
 #[doc(hidden)]

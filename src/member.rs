@@ -1,12 +1,14 @@
 //! Everything about one cluster. A member knows no other member, and no inventory.
 
 mod budget;
+pub mod bypass;
 pub mod cache;
-mod decode;
+pub mod decode;
 pub mod discovery;
 mod fetch;
 mod gate;
 mod health;
+mod identity;
 pub mod index;
 mod watch;
 
@@ -14,6 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -22,11 +25,14 @@ use crate::client::access::Access;
 use crate::client::failure::Failure;
 use crate::client::reply::{Limits, Reply};
 use crate::model::query::{Kind, Query};
+use crate::model::scope::Scope;
 use budget::{Budget, Priority};
+use bypass::{Bypass, MEMBER_READ_HEADER, MetricsServer};
 use cache::{Cache, Lookup, Plan};
 use discovery::{Catalog, Discovery};
 pub use fetch::{CustomValues, ExternalValues, Readings, Usage};
 use health::Health;
+pub use identity::Identity;
 use index::{Census, Index};
 
 /// Asks for names and labels alone, from servers that can leave out the rest.
@@ -35,7 +41,6 @@ pub const METADATA_LIST: &str =
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What all members have in common.
-#[derive(Debug)]
 pub struct Settings {
     pub max_age: Duration,
     pub max_stale: Duration,
@@ -45,6 +50,8 @@ pub struct Settings {
     pub burst: u32,
     /// The cache entries of the whole fleet, which share one bound.
     pub cache_entries: AtomicUsize,
+    /// `None` without a control plane.
+    pub metrics_server: Option<MetricsServer>,
 }
 
 impl Settings {
@@ -64,7 +71,12 @@ pub struct Member {
 pub struct Link {
     name: String,
     settings: Arc<Settings>,
+    scope: Scope,
+    /// The last usable one.
+    access: Mutex<Option<Access>>,
+    identity: Mutex<Identity>,
     client: Client,
+    bypass: Bypass,
     budget: Budget,
     health: Health,
     discovery: Discovery,
@@ -85,6 +97,17 @@ impl Link {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 
+    fn set_access(&self, access: Result<&Access, &String>) {
+        let marked: Result<Access, &String> = access.cloned().map(|mut marked| {
+            self.identity.lock().address = Some(identity::address_of(&marked));
+            *self.access.lock() = Some(marked.clone());
+            marked.headers.push((MEMBER_READ_HEADER.to_owned(), "1".to_owned()));
+            marked
+        });
+        self.bypass.forget();
+        self.client.replace(marked.as_ref().map_err(|reason| *reason));
+    }
+
     fn index(&self, kind: Kind) -> &Index {
         match kind {
             Kind::Pod => &self.pods,
@@ -100,10 +123,19 @@ impl Link {
 }
 
 impl Member {
-    pub fn start(name: &str, access: Result<&Access, &String>, settings: Arc<Settings>) -> Self {
+    pub fn start(
+        name: &str,
+        access: Result<&Access, &String>,
+        scope: Scope,
+        settings: Arc<Settings>,
+    ) -> Self {
         let link = Arc::new(Link {
             name: name.to_owned(),
-            client: Client::new(access),
+            scope,
+            access: Mutex::default(),
+            identity: Mutex::default(),
+            client: Client::new(Err(&String::new())),
+            bypass: Bypass::default(),
             budget: Budget::new(settings.qps, settings.burst),
             settings,
             health: Health::new(name),
@@ -113,9 +145,15 @@ impl Member {
             stop: CancellationToken::new(),
         });
         let caches = Arc::new(Caches::default());
+        link.set_access(access);
         link.spawn(discovery::follow(link.clone()));
-        link.spawn(watch::follow_cluster(link.clone(), Kind::Pod));
-        link.spawn(watch::follow_cluster(link.clone(), Kind::Node));
+        for kind in [Kind::Pod, Kind::Node] {
+            if link.scope.is_lazy {
+                link.index(kind).watch_by_namespace();
+            } else {
+                link.spawn(watch::follow_cluster(link.clone(), kind));
+            }
+        }
         link.spawn(sweep(link.clone(), caches.clone()));
         Self { link, caches }
     }
@@ -124,9 +162,21 @@ impl Member {
         &self.link.name
     }
 
+    pub fn scope(&self) -> &Scope {
+        &self.link.scope
+    }
+
+    pub fn identity(&self) -> Identity {
+        *self.link.identity.lock()
+    }
+
+    pub fn is_at(&self, access: &Access) -> bool {
+        self.link.access.lock().as_ref().is_some_and(|own| own.server == access.server)
+    }
+
     /// Takes on new credentials for the same cluster, and keeps the index and the caches.
     pub fn replace_access(&self, access: Result<&Access, &String>) {
-        self.link.client.replace(access);
+        self.link.set_access(access);
         self.caches.usage.retry_now();
         self.caches.custom.retry_now();
         self.caches.external.retry_now();
@@ -153,13 +203,21 @@ impl Member {
 
     /// What the index knows of the objects that `query` is about.
     pub fn census(&self, query: &Query, now: Instant) -> Census {
-        let Some(kind) = query.kind() else { return Census::default() };
-        let census: Census =
-            self.index_of(kind).census(query.namespace.as_deref(), &query.pick, now);
-        if let Some(namespace) = query.namespace.as_deref().filter(|_| census.needs_watch) {
-            watch::start_namespace(&self.link, namespace, now);
+        let count = |kind: Kind, namespace: Option<&str>| {
+            let census: Census = self.index_of(kind).census(namespace, &query.pick, now);
+            if let Some(namespace) = namespace.filter(|_| census.needs_watch) {
+                watch::start_namespace(&self.link, namespace, now);
+            }
+            census
+        };
+        if let Some(kind) = query.kind() {
+            return count(kind, query.namespace.as_deref());
         }
-        census
+        // The watch tells later whether this member may hold a share of the value.
+        if self.link.scope.is_lazy && query.home_namespace().is_some() {
+            count(Kind::Pod, query.home_namespace());
+        }
+        Census::default()
     }
 
     /// Answers from memory, or starts the fetch that the answer has to wait for.
@@ -189,6 +247,16 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.link.stop.cancel();
     }
+}
+
+/// A member's failure in words for any caller.
+pub fn explain(failure: &Failure) -> String {
+    let cure: &str = if failure.has_code(403) {
+        "; its credentials lack the role in manifests/member"
+    } else {
+        ""
+    };
+    format!("{}{cure}", failure.summary())
 }
 
 async fn sweep(link: Arc<Link>, caches: Arc<Caches>) {

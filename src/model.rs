@@ -6,6 +6,7 @@ pub mod labels;
 pub mod protobuf;
 pub mod quantity;
 pub mod query;
+pub mod scope;
 pub mod selector;
 pub mod text;
 pub mod usage;

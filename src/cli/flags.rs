@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args};
 
+use super::inventories::InventoryFlags;
 use super::logging::LoggingFlags;
 use crate::member::Settings;
+use crate::member::bypass::MetricsServer;
 use crate::model::duration::parse_duration;
 use crate::server::auth::trust::TrustFlags;
 
@@ -21,6 +23,8 @@ pub struct ServeFlags {
     pub config: Option<PathBuf>,
     #[command(flatten)]
     pub members: MemberFlags,
+    #[command(flatten)]
+    pub inventories: InventoryFlags,
     #[command(flatten)]
     pub serving: ServingFlags,
     #[command(flatten)]
@@ -55,7 +59,7 @@ pub struct MemberFlags {
 }
 
 impl MemberFlags {
-    pub fn settings(&self) -> Settings {
+    pub fn settings(&self, metrics_server: Option<MetricsServer>) -> Settings {
         Settings {
             max_age: self.max_age,
             max_stale: self.max_stale,
@@ -63,6 +67,7 @@ impl MemberFlags {
             qps: self.cluster_api_qps,
             burst: self.cluster_api_burst,
             cache_entries: 0.into(),
+            metrics_server,
         }
     }
 }

@@ -15,11 +15,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::flags::{ServeFlags, ServingFlags};
 use super::standalone;
+use crate::client::access::Access;
 use crate::client::tls::certified_key;
 use crate::client::{Client, kubeconfig};
 use crate::fleet::Fleet;
 use crate::fleet::config::Config;
-use crate::inventory::{Inventory, karmada, kubeconfig_file};
+use crate::inventory::{Inventory, kubeconfig_file};
+use crate::member::bypass::MetricsServer;
 use crate::pki::{Authority, YEAR};
 use crate::reload;
 use crate::server::auth::{AccessControl, Lifetimes, Reviewer, trust};
@@ -47,9 +49,13 @@ async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
         standalone::suggest_commands(&flags.serving.write_kubeconfig, &[]);
         return Ok(server);
     }
-    let control_plane: Client = connect(flags.kubeconfig.clone())?;
+    flags.inventories.kinds()?;
+    let own_access: watch::Receiver<Access> = follow_kubeconfig(flags.kubeconfig.clone())?;
+    let control_plane: Client = Client::following(own_access.clone()).context("--kubeconfig")?;
     let client_for = |path: &Option<PathBuf>| match path {
-        Some(_) if *path != flags.kubeconfig => connect(path.clone()),
+        Some(_) if *path != flags.kubeconfig => {
+            Client::following(follow_kubeconfig(path.clone())?).context("a kubeconfig for reviews")
+        }
         _ => Ok(control_plane.clone()),
     };
     let reviews = &flags.reviews;
@@ -58,10 +64,10 @@ async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
         client_for(&reviews.authorization_kubeconfig)?,
     );
     let certificate: Certificate = serving_certificate(&flags.serving)?;
-    if inventories.is_empty() {
-        inventories.push(karmada::start(&control_plane.typed()));
-    }
-    let fleet: Arc<Fleet> = start_fleet(flags, inventories)?;
+    inventories.splice(..0, flags.inventories.start(&control_plane, &own_access)?);
+    let metrics_server: MetricsServer =
+        flags.inventories.metrics_server(&control_plane, &own_access.borrow())?;
+    let fleet: Arc<Fleet> = start_fleet(flags, inventories, Some(metrics_server))?;
     let lifetimes = Lifetimes {
         token: reviews.authentication_token_webhook_cache_ttl,
         allowed: reviews.authorization_webhook_cache_authorized_ttl,
@@ -81,18 +87,21 @@ async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
     Server::start(&flags.serving, socket, fleet, access, certificate, shutdown_delay)
 }
 
-/// A client for a kubeconfig, or for the pod's service account. It follows the files' changes.
-fn connect(path: Option<PathBuf>) -> anyhow::Result<Client> {
-    let access = reload::follow("control plane credentials", move |files| {
+/// The access of a kubeconfig, or of the pod's service account, as its files change.
+pub fn follow_kubeconfig(path: Option<PathBuf>) -> anyhow::Result<watch::Receiver<Access>> {
+    reload::follow("control plane credentials", move |files| {
         match &path {
         Some(path) => kubeconfig::load(path, None, files),
-        None => kubeconfig::in_cluster(files).context("give --kubeconfig or --member-kubeconfig, or try `fleet-metrics demo`; this is not a pod"),
+        None => kubeconfig::in_cluster(files).context("this is not a pod: give --kubeconfig or --member-kubeconfig, or try `fleet-metrics demo`"),
     }
-    })?;
-    Client::following(access).context("the control plane's kubeconfig")
+    })
 }
 
-pub fn start_fleet(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<Arc<Fleet>> {
+pub fn start_fleet(
+    flags: &ServeFlags,
+    inventories: Vec<Inventory>,
+    metrics_server: Option<MetricsServer>,
+) -> anyhow::Result<Arc<Fleet>> {
     let path: Option<PathBuf> = flags.config.clone();
     let config = reload::follow("config", move |files| match &path {
         Some(path) => Config::parse(&files.read(path)?)
@@ -100,7 +109,7 @@ pub fn start_fleet(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::R
             .with_context(|| path.display().to_string()),
         None => Ok(Arc::default()),
     })?;
-    Ok(Fleet::start(inventories, flags.members.settings(), config))
+    Ok(Fleet::start(inventories, flags.members.settings(metrics_server), config))
 }
 
 fn serving_certificate(flags: &ServingFlags) -> anyhow::Result<Certificate> {

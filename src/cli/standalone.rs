@@ -27,6 +27,7 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
         "without --kubeconfig there is no RBAC, so --bind-address must be a loopback address"
     );
     for (flag, is_given) in [
+        ("inventory", !flags.inventories.inventory.is_empty()),
         ("tls-cert-file", serving.tls_cert_file.is_some()),
         ("client-ca-file", flags.trust.client_ca_file.is_some()),
         ("requestheader-client-ca-file", flags.trust.requestheader_client_ca_file.is_some()),
@@ -35,7 +36,7 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
     ] {
         ensure!(
             !is_given,
-            "--{flag} needs --kubeconfig: standalone mode makes its own certificate and token"
+            "--{flag} needs --kubeconfig: standalone mode has no control plane, and makes its own certificate and token"
         );
     }
     let socket =
@@ -54,7 +55,7 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
     let server = Server::start(
         serving,
         socket,
-        start_fleet(flags, inventories)?,
+        start_fleet(flags, inventories, None)?,
         control,
         certificate,
         delay,

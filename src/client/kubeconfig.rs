@@ -87,25 +87,9 @@ pub fn resolve(
 ) -> anyhow::Result<Access> {
     let (cluster, user) = entries(config, context)?;
     let folder: &Path = origin.parent().unwrap_or(Path::new(""));
-    let mut material = |field: &str, inline: Option<&str>, path: &Option<String>| match (
-        inline.filter(|data| !data.is_empty()),
-        present(path),
-    ) {
-        (Some(data), _) => decode_base64(data, field).map(Some),
-        (None, Some(path)) => files.read(&folder.join(path)).map(Some),
-        (None, None) => Ok(None),
-    };
-    let mut access = Access {
-        server: present(&cluster.server).context("the cluster has no server")?.trim().to_owned(),
-        ca_bundle: material(
-            "certificate-authority-data",
-            cluster.certificate_authority_data.as_deref(),
-            &cluster.certificate_authority,
-        )?,
-        skip_verification: cluster.insecure_skip_tls_verify.unwrap_or(false),
-        server_name: present(&cluster.tls_server_name).map(str::to_owned),
-        proxy_url: present(&cluster.proxy_url).map(str::to_owned),
-        ..Access::default()
+    let mut access: Access = server_access(cluster, folder, files)?;
+    let mut material = |field: &str, inline: Option<&str>, path: &Option<String>| {
+        material(field, inline, path, folder, files)
     };
     let Some(user) = user else { return Ok(access) };
     if let Some(provider) = &user.auth_provider {
@@ -133,6 +117,44 @@ pub fn resolve(
         access.exec = Some(exec_plugin(exec, cluster, &access, folder)?);
     }
     Ok(access)
+}
+
+/// How to reach a cluster, as nobody.
+pub fn server_access(
+    cluster: &Cluster,
+    folder: &Path,
+    files: &mut Files,
+) -> anyhow::Result<Access> {
+    let inline_ca: Option<&str> = cluster.certificate_authority_data.as_deref();
+    Ok(Access {
+        server: present(&cluster.server).context("the cluster has no server")?.trim().to_owned(),
+        ca_bundle: material(
+            "certificate-authority-data",
+            inline_ca,
+            &cluster.certificate_authority,
+            folder,
+            files,
+        )?,
+        skip_verification: cluster.insecure_skip_tls_verify.unwrap_or(false),
+        server_name: present(&cluster.tls_server_name).map(str::to_owned),
+        proxy_url: present(&cluster.proxy_url).map(str::to_owned),
+        ..Access::default()
+    })
+}
+
+/// Something that a kubeconfig gives inline, in base64, or else as a file.
+fn material(
+    field: &str,
+    inline: Option<&str>,
+    path: &Option<String>,
+    folder: &Path,
+    files: &mut Files,
+) -> anyhow::Result<Option<Vec<u8>>> {
+    match (inline.filter(|data| !data.is_empty()), present(path)) {
+        (Some(data), _) => decode_base64(data, field).map(Some),
+        (None, Some(path)) => files.read(&folder.join(path)).map(Some),
+        (None, None) => Ok(None),
+    }
 }
 
 fn present(field: &Option<String>) -> Option<&str> {

@@ -1,17 +1,19 @@
 //! Starts, updates and stops members to match what the inventories list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Fleet, Roster};
+use super::{Fleet, Listed, Roster};
 use crate::client::access::Access;
 use crate::client::failure::Failure;
-use crate::inventory::{Inventory, MemberSpec, Presence};
+use crate::inventory::names::{member_name, with_hash};
+use crate::inventory::{Inventory, MemberSpec, Presence, notify_on_change};
 use crate::member::{Member, Settings};
+use crate::model::scope::Scope;
 
 /// After this long the server is ready even if some members have not answered.
 const LONGEST_START: Duration = Duration::from_secs(30);
@@ -19,8 +21,6 @@ const LONGEST_START: Duration = Duration::from_secs(30);
 struct Running {
     member: Arc<Member>,
     access: Result<Arc<Access>, String>,
-    /// The last address that it had. Another one may be another cluster.
-    server: Option<String>,
 }
 
 struct Controller {
@@ -32,14 +32,9 @@ struct Controller {
 
 pub async fn run(fleet: Arc<Fleet>, inventories: Vec<Inventory>, settings: Arc<Settings>) {
     let changed = Arc::new(Notify::new());
-    for inventory in &inventories {
-        let (mut listings, changed) = (inventory.listings.clone(), changed.clone());
-        tokio::spawn(async move {
-            while listings.changed().await.is_ok() {
-                changed.notify_one();
-            }
-        });
-    }
+    inventories
+        .iter()
+        .for_each(|inventory| notify_on_change(inventory.listings.clone(), changed.clone()));
     let mut controller =
         Controller { inventories, settings, running: BTreeMap::new(), problems: BTreeMap::new() };
     let latest_start: Instant = Instant::now() + LONGEST_START;
@@ -66,72 +61,138 @@ pub async fn run(fleet: Arc<Fleet>, inventories: Vec<Inventory>, settings: Arc<S
 impl Controller {
     /// Returns the new roster, and whether every inventory and credential has been read.
     fn reconcile(&mut self) -> (Roster, bool) {
-        let mut specs: Vec<MemberSpec> = Vec::new();
-        let mut unread: Vec<(&'static str, String)> = Vec::new();
-        for Inventory { name, listings } in &self.inventories {
-            let listing = listings.borrow();
-            specs.extend(listing.members.iter().cloned());
-            let problem: Option<&Failure> = listing.progress.problem.as_ref();
-            if !listing.progress.is_listed {
-                unread
-                    .push((name, problem.map_or_else(|| "starting".to_owned(), Failure::summary)));
-            }
-            match problem {
-                Some(cause) if self.problems.insert(name, cause.clone()).is_none() => {
-                    tracing::warn!(inventory = name, %cause, "cannot read the inventory; keeping its known members");
-                }
-                None if self.problems.remove(name).is_some() => {
-                    tracing::info!(inventory = name, "inventory is readable again")
-                }
-                _ => {}
-            }
+        let mut roster = Roster::default();
+        let specs: BTreeMap<String, (&'static str, MemberSpec)> =
+            self.read_inventories(&mut roster);
+        let is_complete: bool = roster.unread.is_empty()
+            && specs.values().all(|(_, spec)| spec.presence != Presence::Pending);
+        if specs.is_empty() {
+            // With no member from anywhere, an absent inventory is why answers are empty.
+            let absent = self.problems.iter().filter(|(_, cause)| cause.has_code(404));
+            roster.unread.extend(
+                absent
+                    .map(|(name, _)| (*name, "it does not exist on the control plane".to_owned())),
+            );
         }
-        let is_complete: bool =
-            unread.is_empty() && specs.iter().all(|spec| spec.presence != Presence::Pending);
         let mut previous: BTreeMap<String, Running> = std::mem::take(&mut self.running);
-        for MemberSpec { name, presence, .. } in specs {
-            if self.running.contains_key(&name) {
-                continue;
-            }
-            let next: Option<Running> = match (presence, previous.remove(&name)) {
-                (Presence::Wanted(access), running) => {
-                    Some(self.start_or_update(&name, access, running))
-                }
-                (Presence::Pending, running) => running,
-                (Presence::NotReady(reason), Some(_)) => {
-                    tracing::info!(member = name, reason, "member stopped");
-                    None
-                }
-                (Presence::NotReady(_), None) => None,
-            };
-            self.running.extend(next.map(|running| (name, running)));
+        let mut virtual_nodes: HashMap<String, String> = HashMap::new();
+        for (name, (inventory, MemberSpec { presence, scope, virtual_node, .. })) in specs {
+            let (running, absence): (Option<Running>, Option<String>) =
+                match (presence, previous.remove(&name)) {
+                    (Presence::Wanted(access), running) => {
+                        (Some(self.start_or_update(&name, access, scope, running)), None)
+                    }
+                    (Presence::Pending, running) => {
+                        (running, Some("its credentials are being read".to_owned()))
+                    }
+                    (Presence::NotReady(reason), running) => {
+                        running
+                            .into_iter()
+                            .for_each(|_| tracing::info!(member = name, reason, "member stopped"));
+                        (None, Some(reason))
+                    }
+                };
+            let member: Option<Arc<Member>> =
+                running.as_ref().map(|running| running.member.clone());
+            roster.members.extend(member.clone());
+            roster.listed.push(Listed {
+                name: name.clone(),
+                inventory,
+                member: member.ok_or(absence.unwrap_or_default()),
+            });
+            virtual_nodes.extend(virtual_node.map(|node| (name.clone(), node)));
+            self.running.extend(running.map(|running| (name, running)));
         }
         previous.keys().for_each(|name| {
             tracing::info!(member = name, reason = "no longer listed", "member stopped")
         });
-        let members = self.running.values().map(|running| running.member.clone()).collect();
-        (Roster { members, unread }, is_complete)
+        (
+            Roster {
+                virtual_nodes: Arc::new(virtual_nodes),
+                problems: self.problems.clone(),
+                ..roster
+            },
+            is_complete,
+        )
+    }
+
+    /// Every listed cluster under a name of its own.
+    fn read_inventories(
+        &mut self,
+        roster: &mut Roster,
+    ) -> BTreeMap<String, (&'static str, MemberSpec)> {
+        let mut specs: BTreeMap<String, (&'static str, MemberSpec)> = BTreeMap::new();
+        for Inventory { name: inventory, listings, qualifies_names, .. } in &self.inventories {
+            let listing = listings.borrow();
+            for spec in &listing.members {
+                let mut name: String = member_name(&if *qualifies_names {
+                    format!("{}.{inventory}", spec.name)
+                } else {
+                    spec.name.clone()
+                });
+                if specs.contains_key(&name) {
+                    name = with_hash(&name, &format!("{inventory}/{}", spec.origin));
+                }
+                specs.entry(name).or_insert_with(|| (inventory, spec.clone()));
+            }
+            let problem: Option<&Failure> = listing.progress.problem.as_ref();
+            if !listing.progress.is_listed && !problem.is_some_and(|cause| cause.has_code(404)) {
+                roster.unread.push((
+                    inventory,
+                    problem.map_or_else(|| "starting".to_owned(), Failure::summary),
+                ));
+            }
+            let Some(cause) = problem else {
+                self.problems
+                    .remove(inventory)
+                    .into_iter()
+                    .for_each(|_| tracing::info!(inventory, "inventory is readable again"));
+                continue;
+            };
+            // Each broken edit is news; the changing errors of one outage are not.
+            match self.problems.insert(inventory, cause.clone()) {
+                Some(known) if known == *cause || !matches!(cause, Failure::Settings(_)) => {}
+                _ if cause.has_code(404) && !listing.progress.is_listed => {
+                    tracing::warn!(inventory, %cause, "the inventory does not exist; waiting for it to appear")
+                }
+                _ => {
+                    tracing::warn!(inventory, %cause, "cannot read the inventory; keeping its known members")
+                }
+            }
+        }
+        specs
     }
 
     fn start_or_update(
         &self,
         name: &str,
         access: Result<Arc<Access>, String>,
+        scope: Scope,
         running: Option<Running>,
     ) -> Running {
-        let server: Option<String> = access.as_ref().ok().map(|access| access.server.clone());
-        match running {
+        // Another address may be another cluster, whose pods the old index would misdescribe.
+        let is_same = |running: &Running| {
+            *running.member.scope() == scope
+                && access.as_ref().map_or(true, |access| running.member.is_at(access))
+        };
+        match running.filter(is_same) {
             Some(running) if running.access == access => running,
-            Some(running) if server.is_none() || server == running.server => {
+            Some(running) => {
                 tracing::info!(member = name, "member's credentials changed");
                 running.member.replace_access(access.as_deref());
                 Running { access, ..running }
             }
-            _ => {
+            None => {
                 tracing::info!(member = name, "member started");
-                let member =
-                    Arc::new(Member::start(name, access.as_deref(), self.settings.clone()));
-                Running { member, access, server }
+                Running {
+                    member: Arc::new(Member::start(
+                        name,
+                        access.as_deref(),
+                        scope,
+                        self.settings.clone(),
+                    )),
+                    access,
+                }
             }
         }
     }

@@ -12,7 +12,7 @@ use super::warnings::{Effect, Troubles};
 use super::{Answer, Fleet, QueryError, Question, namesakes};
 use crate::client::JSON;
 use crate::client::failure::Failure;
-use crate::member::{METADATA_LIST, Member};
+use crate::member::{Identity, METADATA_LIST, Member};
 use crate::model::field_selector::FieldSelector;
 use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
@@ -55,11 +55,15 @@ impl Fleet {
         let members =
             || roster.members.iter().filter(|member| question.clusters.admits(member.name()));
         let replies = join_all(members().map(|member| list(member, &question.query))).await;
-        let mut troubles = Troubles::new(&roster.unread);
+        let mut troubles = Troubles::default();
+        troubles.note_unread(&roster.unread);
         let mut objects: Vec<CoreObject> = Vec::new();
+        let mut counted: Vec<Identity> = Vec::new();
         for (member, reply) in members().zip(replies) {
             match reply {
+                _ if counted.iter().any(|known| known.is_same(member.identity())) => {}
                 Ok(listed) => {
+                    counted.push(member.identity());
                     troubles.note_answer();
                     objects.extend(
                         listed.into_iter().map(|object| CoreObject {
@@ -68,9 +72,12 @@ impl Fleet {
                         }),
                     );
                 }
-                Err(failure) => {
-                    troubles.add(member.name(), failure.summary(), Effect::LeftOut, false)
-                }
+                Err(failure) => troubles.add(
+                    member.name(),
+                    crate::member::explain(&failure),
+                    Effect::LeftOut,
+                    false,
+                ),
             }
         }
         objects.retain(|object| fields.matches(&object.metadata.namespace, &object.metadata.name));

@@ -1,19 +1,22 @@
 //! Merges the members' pod and node metrics into one sorted list.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::config::Namesakes;
+use super::delegates::Delegation;
 use super::gather::Share;
 use super::warnings::{Effect, Troubles};
 use super::{Answer, Fleet, QueryError, Question, namesakes};
 use crate::client::failure::Failure;
 use crate::member::Usage;
 use crate::model::field_selector::FieldSelector;
+use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
 use crate::model::selector::{ClusterFilter, Selector};
-use crate::model::usage::{Sample, UsageSet};
+use crate::model::usage::{BodyWriter, Sample, UsageSet, UsageSetBuilder};
 
 /// Lists drawn from more samples than this are put together away from the request workers.
 const INLINE_MERGE_SAMPLES: usize = 5_000;
@@ -25,12 +28,15 @@ pub struct Refinement {
     pub labels: Selector,
 }
 
+/// A member's name, and samples from it.
+type Source = (String, Arc<UsageSet>);
+
 /// Samples in order of namespace, name and member. It points into the members' cached sets, so it
 /// costs eight bytes a sample and holds no lock.
 #[derive(Debug)]
 pub struct UsageList {
     pub kind: Kind,
-    pub(super) sources: Vec<(String, Arc<UsageSet>)>,
+    pub(super) sources: Vec<Source>,
     /// A position in `sources`, and a position in that source's set.
     pub(super) order: Vec<(u32, u32)>,
 }
@@ -52,15 +58,11 @@ impl UsageList {
     }
 
     /// Sorts one namespace at a time, which keeps both the comparisons and the scratch space small.
-    pub(super) fn merge(
-        kind: Kind,
-        sources: Vec<(String, Arc<UsageSet>)>,
-        rows: &[Vec<u32>],
-    ) -> Self {
+    pub(super) fn merge(kind: Kind, sources: Vec<Source>, rows: &[Vec<u32>]) -> Self {
         let mut runs: Vec<(&str, u32, &[u32])> = Vec::new();
         for (source, ((_, set), rows)) in sources.iter().zip(rows).enumerate() {
             let by_namespace = rows.chunk_by(|a, b| set.share_namespace(*a, *b));
-            runs.extend(by_namespace.map(|run| (set.sample(run[0]).namespace, source as u32, run)));
+            runs.extend(by_namespace.map(|run| (set.key_at(run[0]).0, source as u32, run)));
         }
         runs.sort_by_key(|(namespace, ..)| *namespace);
         let mut order: Vec<(u32, u32)> = Vec::with_capacity(rows.iter().map(Vec::len).sum());
@@ -68,7 +70,7 @@ impl UsageList {
         for namespace in runs.chunk_by(|a, b| a.0 == b.0) {
             for (_, source, run) in namespace {
                 let set: &UsageSet = &sources[*source as usize].1;
-                named.extend(run.iter().map(|row| (set.sample(*row).name, *source, *row)));
+                named.extend(run.iter().map(|row| (set.key_at(*row).1, *source, *row)));
             }
             named.sort_by_key(|(name, ..)| *name);
             order.extend(named.drain(..).map(|(_, source, row)| (source, row)));
@@ -133,15 +135,44 @@ impl Fleet {
         refinement: Refinement,
         setting: Namesakes,
     ) -> Result<(UsageList, Troubles), QueryError> {
-        let (shares, mut troubles) = self.gather::<Usage>(question).await;
-        let query: &Query = &question.query;
-        let mut samples: usize = 0;
+        let (query, mut troubles): (&Query, Troubles) = (&question.query, Troubles::default());
+        let shares: Vec<Share<Usage>> = self.gather_usage(question, &mut troubles).await;
+        let mut delegated: Option<(Delegation, Vec<Source>)> = None;
+        if let Some(delegation) = self.delegation(query) {
+            let mut proxies: Vec<Source> = Vec::new();
+            if let Some(asked) = delegation.delegates_question(question) {
+                let delegates: Vec<Share<Usage>> =
+                    Box::pin(self.gather_usage(&asked, &mut troubles)).await;
+                proxies = as_proxies(&delegation, &asked.query, &delegates);
+            }
+            delegated = Some((delegation, proxies));
+        }
+        let samples: usize = shares.iter().map(|share| share.view.readings.set.count()).sum();
+        if query.namespace.is_some() || samples <= INLINE_MERGE_SAMPLES {
+            return Ok((
+                namesakes::apply(assemble(query, shares, delegated, &refinement), setting)?,
+                troubles,
+            ));
+        }
+        let query: Query = query.clone();
+        let job = tokio::task::spawn_blocking(move || {
+            namesakes::apply(assemble(&query, shares, delegated, &refinement), setting)
+        });
+        Ok((job.await.map_err(|error| QueryError::Unavailable(error.to_string()))??, troubles))
+    }
+
+    async fn gather_usage(
+        &self,
+        question: &Question,
+        troubles: &mut Troubles,
+    ) -> Vec<Share<Usage>> {
+        let (shares, query) = (self.gather::<Usage>(question, troubles).await, &question.query);
         for Share { member, view } in &shares {
-            samples += view.readings.set.count();
-            if view.readings.unreadable.iter().any(|(namespace, name, labels)| {
+            let is_asked_for = |(namespace, name, labels): &(String, String, Labels)| {
                 query.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
                     && (!view.is_wider || query.pick.admits(name, labels))
-            }) {
+            };
+            if view.readings.unreadable.iter().any(is_asked_for) {
                 troubles.add(
                     member.name(),
                     Failure::NotANumber.summary(),
@@ -150,45 +181,86 @@ impl Fleet {
                 );
             }
         }
-        if query.namespace.is_some() || samples <= INLINE_MERGE_SAMPLES {
-            return Ok((assemble(query, shares, &refinement, setting)?, troubles));
-        }
-        let query: Query = query.clone();
-        let job =
-            tokio::task::spawn_blocking(move || assemble(&query, shares, &refinement, setting));
-        Ok((job.await.map_err(|error| QueryError::Unavailable(error.to_string()))??, troubles))
+        shares
     }
+}
+
+/// The positions of the samples in one share that the query asks for.
+fn select(query: &Query, Share { member, view }: &Share<Usage>) -> Vec<u32> {
+    let set: &UsageSet = &view.readings.set;
+    // The member has applied the selector of a query that it was sent.
+    let is_applied: bool = !view.is_wider && matches!(query.pick, Pick::Matching(_));
+    let mut rows: Vec<u32> =
+        set.select(query.namespace.as_deref(), if is_applied { &Pick::All } else { &query.pick });
+    let index = member.index_of(query.kind().unwrap_or(Kind::Pod));
+    index.drop_deleted(
+        &mut rows,
+        query.namespace.as_deref(),
+        view.asked_at,
+        Instant::now(),
+        |row| set.key_at(*row),
+    );
+    rows
 }
 
 fn assemble(
     query: &Query,
     shares: Vec<Share<Usage>>,
+    delegated: Option<(Delegation, Vec<Source>)>,
     refinement: &Refinement,
-    setting: Namesakes,
-) -> Result<UsageList, QueryError> {
-    let (kind, now) = (query.kind().unwrap_or(Kind::Pod), Instant::now());
-    let select = |Share { member, view }: &Share<Usage>| {
-        let set: &UsageSet = &view.readings.set;
-        // The member has applied the selector of a query that it was sent.
-        let is_applied: bool = !view.is_wider && matches!(query.pick, Pick::Matching(_));
-        let mut rows: Vec<u32> = set
-            .select(query.namespace.as_deref(), if is_applied { &Pick::All } else { &query.pick });
-        if !refinement.fields.is_empty() || !refinement.labels.is_empty() {
-            rows.retain(|row| {
-                let sample: Sample<'_> = set.sample(*row);
-                refinement.fields.matches(sample.namespace, sample.name)
-                    && refinement.labels.matches(sample.labels)
-            });
-        }
-        member.index_of(kind).drop_deleted(&mut rows, view.asked_at, now, |row| {
-            let sample: Sample<'_> = set.sample(*row);
-            (sample.namespace, sample.name)
-        });
-        rows
-    };
-    let rows: Vec<Vec<u32>> = shares.iter().map(select).collect();
-    let sources = shares
+) -> UsageList {
+    let mut rows: Vec<Vec<u32>> = shares.iter().map(|share| select(query, share)).collect();
+    let mut sources: Vec<Source> = shares
         .iter()
-        .map(|share| (share.member.name().to_owned(), share.view.readings.set.clone()));
-    namesakes::apply(UsageList::merge(kind, sources.collect(), &rows), setting)
+        .map(|share| (share.member.name().to_owned(), share.view.readings.set.clone()))
+        .collect();
+    let keep_only =
+        |sources: &[Source], rows: &mut [Vec<u32>], is_kept: &dyn Fn(Sample<'_>) -> bool| {
+            sources
+                .iter()
+                .zip(rows)
+                .for_each(|((_, set), rows)| rows.retain(|row| is_kept(set.sample(*row))));
+        };
+    if let Some((delegation, proxies)) = delegated {
+        keep_only(&sources, &mut rows, &|sample| !delegation.hides(sample.name, sample.labels));
+        rows.extend(proxies.iter().map(|(_, set)| set.select(None, &Pick::All)));
+        sources.extend(proxies);
+    }
+    let Refinement { fields, labels } = refinement;
+    if !fields.is_empty() || !labels.is_empty() {
+        keep_only(&sources, &mut rows, &|sample| {
+            fields.matches(sample.namespace, sample.name) && labels.matches(sample.labels)
+        });
+    }
+    UsageList::merge(query.kind().unwrap_or(Kind::Pod), sources, &rows)
+}
+
+/// The delegates' samples under their proxies' names and labels. A sidecar that the proxy lacks is
+/// left out, because its usage would be set against requests that do not include it.
+fn as_proxies(delegation: &Delegation, query: &Query, delegates: &[Share<Usage>]) -> Vec<Source> {
+    let candidates = delegates.iter().flat_map(|share| {
+        let samples =
+            select(query, share).into_iter().map(|row| share.view.readings.set.sample(row));
+        samples.map(|sample| (&*share.member, sample.namespace, sample.labels.clone(), sample))
+    });
+    let (mut builders, mut body): (BTreeMap<&str, UsageSetBuilder>, Vec<u8>) = Default::default();
+    for (proxy, member, sample) in delegation.assign(candidates) {
+        let mut writer = BodyWriter::new(&mut body, sample.timestamp(), sample.window());
+        for container in sample
+            .parts(Kind::Pod)
+            .filter(|container| proxy.pod.containers.iter().any(|own| own == container.name))
+        {
+            writer.part(Kind::Pod, container.name, &container.usage().collect::<Vec<_>>());
+        }
+        builders.entry(member.name()).or_default().push(Sample {
+            name: &proxy.name,
+            labels: &proxy.pod.labels,
+            body: &body,
+            ..sample
+        });
+    }
+    builders
+        .into_iter()
+        .map(|(member, builder)| (member.to_owned(), Arc::new(builder.finish())))
+        .collect()
 }

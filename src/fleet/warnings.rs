@@ -43,11 +43,14 @@ pub struct Troubles {
 }
 
 impl Troubles {
-    pub fn new(unread_inventories: &[(&'static str, String)]) -> Self {
-        let describe =
-            |(name, cause): &(&str, String)| format!("inventory {name} has not been read: {cause}");
-        let notes: Vec<String> = unread_inventories.iter().map(describe).collect();
-        Self { lacks_inventory: !notes.is_empty(), notes, ..Self::default() }
+    pub fn note_unread(&mut self, inventories: &[(&'static str, String)]) {
+        if !std::mem::replace(&mut self.lacks_inventory, !inventories.is_empty()) {
+            self.notes.extend(
+                inventories
+                    .iter()
+                    .map(|(name, cause)| format!("inventory {name} has not been read: {cause}")),
+            );
+        }
     }
 
     pub fn add(&mut self, member: &str, cause: String, effect: Effect, is_concerned: bool) {
@@ -63,8 +66,8 @@ impl Troubles {
         self.has_answer = true;
     }
 
-    pub fn note_vouchers(&mut self, count: usize) {
-        self.has_voucher |= count > 0;
+    pub fn note_voucher(&mut self) {
+        self.has_voucher = true;
     }
 
     fn has(&self, effect: Effect) -> bool {
@@ -115,7 +118,10 @@ impl Troubles {
                 other => (*other, Duration::ZERO),
             };
             let (members, oldest) = groups.entry((effect, cause)).or_default();
-            members.push(member);
+            // A member may have been asked more than once.
+            if !members.contains(&member.as_str()) {
+                members.push(member);
+            }
             *oldest = age.max(*oldest);
         }
         let mut lines: Vec<String> =

@@ -9,7 +9,6 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 
 use super::mirror::{Mirror, Selection};
-use super::names::member_name;
 use super::secrets::{Secrets, Unusable};
 use super::{Inventory, Listing, MemberSpec, Presence, require_condition};
 use crate::client::access::Access;
@@ -41,11 +40,10 @@ struct Cluster {
 }
 
 fn reduce(object: DynamicObject) -> Cluster {
-    let readiness: Result<(), String> = match object.metadata.deletion_timestamp {
-        Some(_) => Err("it is being deleted".to_owned()),
-        None => require_condition(&object.data["status"]["conditions"], "Ready"),
-    };
-    Cluster { readiness, spec: Spec::deserialize(&object.data["spec"]).ok() }
+    Cluster {
+        readiness: require_condition(&object, "Ready"),
+        spec: Spec::deserialize(&object.data["spec"]).ok(),
+    }
 }
 
 pub fn start(client: &kube::Client) -> Inventory {
@@ -59,7 +57,7 @@ pub fn start(client: &kube::Client) -> Inventory {
                 Ok(()) => access(cluster.spec.as_ref(), secrets).into(),
                 Err(reason) => Presence::NotReady(reason.clone()),
             };
-            MemberSpec { name: member_name(name), origin: name.clone(), presence }
+            MemberSpec::new(name, presence)
         });
         Listing { members: members.collect(), progress: contents.progress.clone() }
     })

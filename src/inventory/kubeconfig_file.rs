@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anyhow::ensure;
 
 use super::mirror::Progress;
-use super::names::member_name;
 use super::secrets::Unusable;
 use super::{Inventory, Listing, MemberSpec};
 use crate::client::kubeconfig;
@@ -27,13 +26,9 @@ pub fn start(path: PathBuf) -> anyhow::Result<Inventory> {
             );
             let access =
                 kubeconfig::resolve(&config, Some(name), &path, files).map_err(Unusable::from);
-            members.push(MemberSpec {
-                name: member_name(name),
-                origin: name.to_owned(),
-                presence: access.into(),
-            });
+            members.push(MemberSpec::new(name, access.into()));
         }
-        Ok(Listing { members, progress: Progress { is_listed: true, problem: None } })
+        Ok(Listing { members, progress: Progress::LISTED })
     })?;
-    Ok(Inventory { name: "kubeconfig", listings })
+    Ok(Inventory::new("kubeconfig", listings))
 }

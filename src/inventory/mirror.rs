@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
+use kube::api::{Api, ApiResource, DynamicObject};
 use kube::runtime::watcher::{self, Event};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::failure::Failure;
+use crate::client::objects::resource;
 use crate::pacing::backoff;
 
 /// Watches are renewed this often, which also bounds how long a silent one goes unnoticed.
 const WATCH_SECONDS: u32 = 120;
+const LONGEST_PAGE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// An object's namespace and name.
@@ -27,6 +29,18 @@ pub struct Progress {
     pub is_listed: bool,
     /// Why the copy may be out of date.
     pub problem: Option<Failure>,
+}
+
+impl Progress {
+    pub const LISTED: Self = Self { is_listed: true, problem: None };
+
+    /// The progress of two copies together.
+    pub fn and(self, other: &Self) -> Self {
+        Self {
+            is_listed: self.is_listed && other.is_listed,
+            problem: self.problem.or_else(|| other.problem.clone()),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -42,11 +56,23 @@ pub struct Selection {
     resource: ApiResource,
     namespace: Option<String>,
     config: watcher::Config,
+    /// If there are any, the version is chosen from these by discovery.
+    versions: &'static [&'static str],
 }
 
-pub fn resource(api_version: &str, kind: &str) -> ApiResource {
-    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
+/// The first of `versions` that the server offers in `group`.
+pub async fn served_version(
+    client: &kube::Client,
+    group: &str,
+    versions: &[&'static str],
+) -> Result<&'static str, Failure> {
+    let groups = client.list_api_groups().await.map_err(|error| Failure::from(&error))?.groups;
+    let offered =
+        || groups.iter().filter(|served| served.name == group).flat_map(|served| &served.versions);
+    let found = versions.iter().find(|wanted| offered().any(|served| served.version == **wanted));
+    found
+        .copied()
+        .ok_or_else(|| Failure::status(404, &format!("no known version of {group} is served")))
 }
 
 impl Selection {
@@ -57,20 +83,40 @@ impl Selection {
             resource: resource(api_version, kind),
             namespace: None,
             config,
+            versions: &[],
         }
     }
 
     /// One object. The name is part of the request, so RBAC can be limited to it.
     pub fn named(self, namespace: &str, name: &str) -> Self {
-        let config = self.config.fields(&format!("metadata.name={name}"));
-        Self { namespace: Some(namespace.to_owned()), config, ..self }
+        Self {
+            namespace: Some(namespace.to_owned()),
+            ..self.with_fields(&format!("metadata.name={name}"))
+        }
     }
 
-    fn api(&self) -> Api<DynamicObject> {
-        match &self.namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
-            None => Api::all_with(self.client.clone(), &self.resource),
+    pub fn with_fields(self, selector: &str) -> Self {
+        Self { config: self.config.fields(selector), ..self }
+    }
+
+    pub fn labelled(self, namespace: &str, selector: &str) -> Self {
+        Self { namespace: Some(namespace.to_owned()), config: self.config.labels(selector), ..self }
+    }
+
+    pub fn in_any_of(self, versions: &'static [&'static str]) -> Self {
+        Self { versions, ..self }
+    }
+
+    async fn api(&self) -> Result<Api<DynamicObject>, Failure> {
+        let mut served: ApiResource = self.resource.clone();
+        if !self.versions.is_empty() {
+            let version: &str = served_version(&self.client, &served.group, self.versions).await?;
+            served = resource(&format!("{}/{version}", served.group), &served.kind);
         }
+        Ok(match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &served),
+            None => Api::all_with(self.client.clone(), &served),
+        })
     }
 }
 
@@ -81,18 +127,41 @@ pub struct Mirror<T> {
 }
 
 impl<T: PartialEq + Send + 'static> Mirror<T> {
-    /// `changed` is notified when what `reduce` keeps has changed.
+    /// `changed` is notified when the progress, or what `reduce` keeps, has changed.
     pub fn start(
         selection: Selection,
         changed: Arc<Notify>,
         reduce: fn(DynamicObject) -> T,
     ) -> Self {
-        let contents = Arc::new(Mutex::new(Contents {
-            objects: BTreeMap::new(),
-            progress: Progress::default(),
-        }));
-        let task = tokio::spawn(follow(selection, contents.clone(), changed, reduce));
-        Self { contents, _task: AbortOnDropHandle::new(task) }
+        Self::spawn(Follower {
+            selection,
+            contents: Arc::default(),
+            changed,
+            reduce,
+            reports_objects: true,
+        })
+    }
+
+    /// For objects that change often: `changed` hears only of the progress.
+    pub fn start_quiet(
+        selection: Selection,
+        changed: Arc<Notify>,
+        reduce: fn(DynamicObject) -> T,
+    ) -> Self {
+        Self::spawn(Follower {
+            selection,
+            contents: Arc::default(),
+            changed,
+            reduce,
+            reports_objects: false,
+        })
+    }
+
+    fn spawn(follower: Follower<T>) -> Self {
+        Self {
+            contents: follower.contents.clone(),
+            _task: AbortOnDropHandle::new(tokio::spawn(follower.run())),
+        }
     }
 
     pub fn read(&self) -> MutexGuard<'_, Contents<T>> {
@@ -100,73 +169,88 @@ impl<T: PartialEq + Send + 'static> Mirror<T> {
     }
 }
 
-async fn follow<T: PartialEq>(
+impl<T> Default for Contents<T> {
+    fn default() -> Self {
+        Self { objects: BTreeMap::new(), progress: Progress::default() }
+    }
+}
+
+struct Follower<T> {
     selection: Selection,
     contents: Arc<Mutex<Contents<T>>>,
     changed: Arc<Notify>,
     reduce: fn(DynamicObject) -> T,
-) {
-    let key = |object: &DynamicObject| {
-        let metadata = &object.metadata;
-        (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone().unwrap_or_default())
-    };
-    let mut failures: u32 = 0;
-    loop {
-        let mut events =
-            std::pin::pin!(watcher::watcher(selection.api(), selection.config.clone()));
-        let mut listed: BTreeMap<Key, T> = BTreeMap::new();
-        let cause: Failure = loop {
-            let next = tokio::time::timeout(
-                Duration::from_secs(3 * u64::from(WATCH_SECONDS)),
-                events.next(),
-            );
-            let event = match next.await {
-                Ok(Some(Ok(event))) => event,
-                Ok(Some(Err(error))) => break describe(&error),
-                // A quiet watch is normal, a quiet list is not.
-                Err(_)
-                    if failures == 0 && listed.is_empty() && contents.lock().progress.is_listed =>
-                {
-                    continue;
-                }
-                Ok(None) | Err(_) => break Failure::Timeout,
-            };
-            let mut contents = contents.lock();
-            let has_changed: bool = match event {
+    reports_objects: bool,
+}
+
+impl<T: PartialEq> Follower<T> {
+    async fn run(self) {
+        let mut failures: u32 = 0;
+        loop {
+            let began = tokio::time::Instant::now();
+            let Err(cause) = self.list_and_watch().await;
+            failures = if began.elapsed() > LONGEST_PAUSE { 1 } else { failures + 1 };
+            // An expired resource version is routine, and the next list mends it.
+            if !cause.has_code(410) {
+                self.contents.lock().progress.problem = Some(cause);
+                self.changed.notify_one();
+            }
+            tokio::time::sleep(backoff(failures, LONGEST_PAUSE)).await;
+        }
+    }
+
+    async fn list_and_watch(&self) -> Result<std::convert::Infallible, Failure> {
+        let mut events = std::pin::pin!(watcher::watcher(
+            self.selection.api().await?,
+            self.selection.config.clone()
+        ));
+        // Set while a list is being read. It is swapped in whole.
+        let mut listed: Option<BTreeMap<Key, T>> = None;
+        loop {
+            // A quiet watch is normal, and a quiet list is not.
+            let patience: Duration = if listed.is_some() { LONGEST_PAGE } else { Duration::MAX };
+            let next = tokio::time::timeout(patience, events.next()).await.ok().flatten();
+            let event: Event<DynamicObject> =
+                next.ok_or(Failure::Timeout)?.map_err(|error| describe(&error))?;
+            let mut contents = self.contents.lock();
+            let is_news: bool = match event {
                 Event::Init => {
-                    listed.clear();
+                    listed = Some(BTreeMap::new());
                     false
                 }
                 Event::InitApply(object) => {
-                    listed.insert(key(&object), reduce(object));
+                    listed.get_or_insert_default().insert(key(&object), (self.reduce)(object));
                     false
                 }
                 Event::InitDone => {
-                    failures = 0;
-                    let progress = Progress { is_listed: true, problem: None };
-                    *contents = Contents { objects: std::mem::take(&mut listed), progress };
+                    *contents = Contents {
+                        objects: listed.take().unwrap_or_default(),
+                        progress: Progress::LISTED,
+                    };
                     true
                 }
                 Event::Apply(object) => {
-                    let (key, kept): (Key, T) = (key(&object), reduce(object));
+                    let (key, kept): (Key, T) = (key(&object), (self.reduce)(object));
                     let differs: bool = contents.objects.get(&key) != Some(&kept);
                     contents.objects.insert(key, kept);
-                    differs
+                    differs && self.reports_objects
                 }
-                Event::Delete(object) => contents.objects.remove(&key(&object)).is_some(),
+                Event::Delete(object) => {
+                    contents.objects.remove(&key(&object)).is_some() && self.reports_objects
+                }
             };
-            if has_changed {
-                changed.notify_one();
+            if is_news {
+                self.changed.notify_one();
             }
-        };
-        failures += 1;
-        // An expired resource version is routine, and the next list mends it.
-        if !cause.has_code(410) {
-            contents.lock().progress.problem = Some(cause);
-            changed.notify_one();
         }
-        tokio::time::sleep(backoff(failures, LONGEST_PAUSE)).await;
     }
+}
+
+fn key(object: &DynamicObject) -> Key {
+    (
+        object.metadata.namespace.clone().unwrap_or_default(),
+        object.metadata.name.clone().unwrap_or_default(),
+    )
 }
 
 fn describe(error: &watcher::Error) -> Failure {

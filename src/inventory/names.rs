@@ -5,6 +5,11 @@ use ring::digest::{SHA256, digest};
 use crate::model::labels::is_label_value;
 use crate::model::text::hex;
 
+/// No Kubernetes name holds an underscore, so a tenant's object cannot take another's name.
+pub fn qualified(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.to_owned() } else { format!("{namespace}_{name}") }
+}
+
 /// `text` itself if it can be a label value; otherwise its likeness, kept unique by a hash.
 pub fn member_name(text: &str) -> String {
     if !text.is_empty() && is_label_value(text) { text.to_owned() } else { with_hash(text, text) }

@@ -8,8 +8,11 @@ use serde::Deserialize;
 use tokio::sync::{Notify, watch};
 
 use super::Link;
-use crate::client::JSON;
+use super::budget::Priority;
+use super::bypass::LOOP_DETECTED;
 use crate::client::failure::Failure;
+use crate::client::reply::Limits;
+use crate::client::{Client, JSON};
 use crate::model::query::Api;
 use crate::pacing::{backoff, jittered};
 
@@ -86,12 +89,12 @@ impl Discovery {
 }
 
 pub async fn follow(link: Arc<Link>) {
-    let mut failures: u32 = 0;
+    let (mut failures, mut is_identified): (u32, bool) = (0, false);
     loop {
         let round = async {
-            match refresh(&link).await {
+            match refresh(&link, is_identified).await {
                 Ok(()) => {
-                    failures = 0;
+                    (failures, is_identified) = (0, true);
                     link.health.recover(PART);
                     tokio::time::sleep(SHORTEST_INTERVAL).await;
                     let rest: Duration = jittered(INTERVAL - SHORTEST_INTERVAL, 0.8, 1.0);
@@ -107,7 +110,7 @@ pub async fn follow(link: Arc<Link>) {
         };
         tokio::select! {
             biased;
-            () = link.client.replaced() => failures = 0,
+            () = link.client.replaced() => (failures, is_identified) = (0, false),
             () = round => {}
         }
     }
@@ -119,11 +122,30 @@ pub fn pause_after(cause: &Failure, failures: u32) -> Duration {
     if let Failure::Throttled(asked) = cause { pause.max(*asked) } else { pause }
 }
 
-async fn refresh(link: &Link) -> Result<(), Failure> {
+/// The hashed UID of `kube-system`; `None` if these credentials cannot see it.
+pub async fn read_uid(client: &Client, limits: Limits) -> Result<Option<u64>, Failure> {
+    match client.get("/api/v1/namespaces/kube-system", JSON, limits).await {
+        Err(failure) if failure.has_code(403) || failure.has_code(404) => Ok(None),
+        other => Ok(other?.json::<serde_json::Value>().await?["metadata"]["uid"]
+            .as_str()
+            .map(super::identity::hash)),
+    }
+}
+
+async fn refresh(link: &Link, is_identified: bool) -> Result<(), Failure> {
     let patience: Duration = link.settings.member_timeout;
     let mut catalog: Catalog =
         link.discovery.catalog().and_then(Result::ok).map(Arc::unwrap_or_clone).unwrap_or_default();
-    let mut versions = std::pin::pin!(read_versions(link));
+    let mut versions = std::pin::pin!(async {
+        let versions = read_versions(link).await?;
+        // Known before the first answer is used, so that a cluster listed twice never counts twice.
+        if !is_identified {
+            link.budget.take(Priority::Urgent).await;
+            let uid: Option<u64> = read_uid(&link.client, link.settings.reply_limits()).await?;
+            link.identity.lock().uid = uid;
+        }
+        Ok::<_, Failure>(versions)
+    });
     catalog.versions = match tokio::time::timeout(patience, &mut versions).await {
         Ok(versions) => versions?,
         Err(_) => {
@@ -149,6 +171,9 @@ async fn refresh(link: &Link) -> Result<(), Failure> {
     for (api, list) in named.into_iter().zip(lists) {
         match list {
             Ok(metrics) => catalog.metrics[api as usize] = metrics,
+            Err(cause) if cause.has_code(LOOP_DETECTED) => {
+                catalog.metrics[api as usize] = Arc::default()
+            }
             Err(cause) => {
                 tracing::debug!(member = link.name, group = api.group(), %cause, "cannot list metric names");
                 link.discovery.doubt();

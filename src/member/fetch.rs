@@ -3,12 +3,13 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use super::bypass::{self, LOOP_DETECTED};
 use super::cache::{Cache, Progress};
 use super::decode::usage::{Unreadable, UsageDecoder};
 use super::{Caches, Link, decode};
-use crate::client::JSON;
 use crate::client::failure::Failure;
 use crate::client::reply::Reply;
+use crate::client::{Client, JSON};
 use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::Selector;
 use crate::model::text::url_escaped;
@@ -162,24 +163,46 @@ pub async fn fetch<T: Readings>(
 ) -> Result<T, Failure> {
     let catalog = link.discovery.first_contact().await?;
     let Some(version) = catalog.version(T::API) else { return Ok(T::default()) };
-    let path: String = match &query.series {
-        Series::External { metric } => request_path(query, version, catalog.external_name(metric)),
-        Series::Custom { metric, .. } => request_path(query, version, metric),
-        Series::Usage(_) => request_path(query, version, ""),
+    let metric: &str = match &query.series {
+        Series::External { metric } => catalog.external_name(metric),
+        Series::Custom { metric, .. } => metric,
+        Series::Usage(_) => "",
     };
-    let limits = link.settings.reply_limits();
-    let reply: Reply =
-        match link.client.get_reporting(&path, T::ACCEPT, limits, || progress.heard()).await {
-            Err(failure) if failure.has_code(404) => {
-                // The API may have been removed, or a metric may have gained a spelling.
-                link.discovery.doubt();
-                // A list of pods or nodes exists wherever the API does.
-                let is_list: bool =
-                    T::API == Api::Resource && !matches!(query.pick, Pick::Named(_));
-                return if is_list { Err(failure) } else { Ok(T::default()) };
-            }
-            other => other?,
-        };
+    let get = async |client: &Client, version: &str| {
+        let path: String = request_path(query, version, metric);
+        client
+            .get_reporting(&path, T::ACCEPT, link.settings.reply_limits(), || progress.heard())
+            .await
+    };
+    let known_bypass: Option<Option<Client>> =
+        link.bypass.current().filter(|_| T::API == Api::Resource);
+    let usual = if known_bypass.is_some() {
+        Err(Failure::status(LOOP_DETECTED, ""))
+    } else {
+        get(&link.client, version).await
+    };
+    let outcome: Result<Reply, Failure> = match usual {
+        Err(failure) if failure.has_code(LOOP_DETECTED) => {
+            let direct: Option<Client> = match known_bypass {
+                Some(known) => known,
+                None if T::API == Api::Resource => Box::pin(link.bypass.open(link)).await?,
+                None => None,
+            };
+            let Some(direct) = direct else { return Ok(T::default()) };
+            Box::pin(get(&direct, "v1beta1")).await.map_err(bypass::explain)
+        }
+        other => other,
+    };
+    let reply: Reply = match outcome {
+        Err(failure) if failure.has_code(404) => {
+            // The API may have been removed, or a metric may have gained a spelling.
+            link.discovery.doubt();
+            // A list of pods or nodes exists wherever the API does.
+            let is_list: bool = T::API == Api::Resource && !matches!(query.pick, Pick::Named(_));
+            return if is_list { Err(failure) } else { Ok(T::default()) };
+        }
+        other => other?,
+    };
     progress.finish();
     let (link, query, is_protobuf) = (link.clone(), query.clone(), reply.is_protobuf());
     reply.decode(move |body| T::decode(&link, &query, body, is_protobuf)).await

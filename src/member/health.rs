@@ -14,8 +14,8 @@ const CALM: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct State {
-    /// The parts that are failing, such as "pod watch" or an API group.
-    failing: BTreeMap<&'static str, Failure>,
+    /// The parts that are failing, such as a watch or an API group.
+    failing: BTreeMap<String, Failure>,
     /// Set from the announcement of a failure until that of the recovery.
     last_failure: Option<Instant>,
 }
@@ -30,15 +30,15 @@ impl Health {
         Self { member: member.to_owned(), state: Mutex::default() }
     }
 
-    pub fn fail(&self, part: &'static str, cause: &Failure) {
+    pub fn fail(&self, part: &str, cause: &Failure) {
         let mut state = self.state.lock();
         if state.last_failure.replace(Instant::now()).is_none() {
             tracing::warn!(member = self.member, part, %cause, "member is failing");
         }
-        state.failing.insert(part, cause.clone());
+        state.failing.insert(part.to_owned(), cause.clone());
     }
 
-    pub fn recover(&self, part: &'static str) {
+    pub fn recover(&self, part: &str) {
         self.state.lock().failing.remove(part);
     }
 

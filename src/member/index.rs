@@ -131,7 +131,33 @@ struct State {
     is_settled: bool,
 }
 
+/// Which of a namespace's sampled objects still exist.
+#[derive(Clone, Copy)]
+enum Survivors<'a> {
+    All,
+    Listed(&'a Namespace),
+    Nobody,
+}
+
 impl State {
+    fn survivors(&self, namespace: &str, asked_at: Instant, now: Instant) -> Survivors<'_> {
+        let can_judge: bool = match self.coverage(Some(namespace)) {
+            Coverage::Live => true,
+            Coverage::StaleSince(since) => asked_at < since,
+            Coverage::Unknown => false,
+        };
+        match self.objects.namespaces.get(namespace) {
+            Some(space)
+                if can_judge
+                    && space.last_deletion.is_some_and(|at| now <= at + DELETION_MEMORY) =>
+            {
+                Survivors::Listed(space)
+            }
+            None if can_judge => Survivors::Nobody,
+            _ => Survivors::All,
+        }
+    }
+
     fn watched(&self, namespace: &str) -> Option<&WatchedNamespace> {
         self.by_namespace.as_ref()?.get(namespace)
     }
@@ -199,41 +225,35 @@ impl Index {
         (state.coverage(namespace) == Coverage::Live).then(|| read(&state.objects))
     }
 
-    /// Removes the items whose object was deleted. `key` gives an item's namespace and name, and
-    /// `asked_at` is when the items were requested from the member.
+    /// Removes the items whose object was deleted. `namespace` is the one that they are all in, if
+    /// that is known. `asked_at` is when they were requested from the member, and `key` gives an
+    /// item's namespace and name.
     pub fn drop_deleted<'a, T>(
         &self,
         items: &mut Vec<T>,
+        namespace: Option<&str>,
         asked_at: Instant,
         now: Instant,
         key: impl Fn(&T) -> (&'a str, &'a str),
     ) {
         let state = self.0.read();
-        // For the namespace in hand: `None` keeps everything, and otherwise only what is listed.
-        let mut current: Option<(&str, Option<Option<&Namespace>>)> = None;
+        if namespace.is_some_and(|namespace| {
+            matches!(state.survivors(namespace, asked_at, now), Survivors::All)
+        }) {
+            return;
+        }
+        let mut current: Option<(&str, Survivors<'_>)> = None;
         items.retain(|item| {
             let (namespace, name) = key(item);
-            let check = match current {
-                Some((known, check)) if known == namespace => check,
-                _ => {
-                    let can_judge: bool = match state.coverage(Some(namespace)) {
-                        Coverage::Live => true,
-                        Coverage::StaleSince(since) => asked_at < since,
-                        Coverage::Unknown => false,
-                    };
-                    let space: Option<&Namespace> = state.objects.namespaces.get(namespace);
-                    let is_calm = |space: &Namespace| {
-                        space.last_deletion.is_none_or(|at| now > at + DELETION_MEMORY)
-                    };
-                    current
-                        .insert((
-                            namespace,
-                            (can_judge && !space.is_some_and(is_calm)).then_some(space),
-                        ))
-                        .1
-                }
-            };
-            check.is_none_or(|space| space.is_some_and(|space| space.objects.contains_key(name)))
+            current.take_if(|(known, _)| *known != namespace);
+            match current
+                .get_or_insert_with(|| (namespace, state.survivors(namespace, asked_at, now)))
+                .1
+            {
+                Survivors::All => true,
+                Survivors::Listed(space) => space.objects.contains_key(name),
+                Survivors::Nobody => false,
+            }
         });
     }
 }
@@ -344,7 +364,7 @@ mod tests {
 
         let kept = |asked_at: Instant| {
             let mut names = vec!["a", "c", "unseen"];
-            index.drop_deleted(&mut names, asked_at, now, |name| ("n", *name));
+            index.drop_deleted(&mut names, None, asked_at, now, |name| ("n", *name));
             names
         };
         assert_eq!(kept(now), ["a", "c", "unseen"]);

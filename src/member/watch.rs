@@ -34,6 +34,8 @@ const WATCH_LENGTH: Duration = Duration::from_secs(36);
 const OVERDUE: Duration = Duration::from_secs(4);
 /// How long a refusal stands before the watch is tried again.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(60);
+/// A list that takes longer is reported, and goes on.
+const SLOW_LIST: Duration = Duration::from_secs(30);
 const NAMESPACE_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Default, Deserialize)]
@@ -89,9 +91,11 @@ pub fn start_namespace(link: &Arc<Link>, namespace: &str, now: Instant) {
                 tokio::time::sleep(NAMESPACE_IDLE / 30).await;
             }
         };
+        let watcher = Watcher::new(&shared, Kind::Pod, Some(&namespace));
+        let part: String = watcher.part.clone();
         tokio::select! {
-            () = Watcher::new(&shared, Kind::Pod, Some(&namespace)).run() => {}
-            () = unused => {}
+            () = watcher.run() => {}
+            () = unused => shared.health.recover(&part),
         }
     });
 }
@@ -101,6 +105,8 @@ struct Watcher<'a> {
     kind: Kind,
     scope: Option<&'a str>,
     path: String,
+    /// Its name in the member's health.
+    part: String,
     /// Where the next watch resumes; `None` calls for a list.
     version: Option<String>,
     failures: u32,
@@ -114,15 +120,19 @@ impl<'a> Watcher<'a> {
             }
             None => format!("/api/v1/{}", kind.resource()),
         };
-        Self { link, kind, scope, path, version: None, failures: 0 }
+        Self {
+            link,
+            kind,
+            scope,
+            part: format!("watch of {path}"),
+            path,
+            version: None,
+            failures: 0,
+        }
     }
 
     fn index(&self) -> &'a Index {
         self.link.index(self.kind)
-    }
-
-    fn part(&self) -> &'static str {
-        if self.kind == Kind::Pod { "pod watch" } else { "node watch" }
     }
 
     async fn run(mut self) {
@@ -151,21 +161,29 @@ impl<'a> Watcher<'a> {
         if cause.has_code(403) {
             // Narrow rights are a way to run, not a fault: queries then go without the index.
             tracing::debug!(member = self.link.name, path = self.path, "watch refused");
-            self.link.health.recover(self.part());
+            self.link.health.recover(&self.part);
             if self.kind == Kind::Pod && self.scope.is_none() {
                 self.index().watch_by_namespace();
             }
             return jittered(REFUSAL_PAUSE, 0.8, 1.0);
         }
         if !cause.has_code(410) || self.failures > 1 {
-            self.link.health.fail(self.part(), cause);
+            self.link.health.fail(&self.part, cause);
         }
         pause_after(cause, self.failures)
     }
 
     async fn list_and_watch(&mut self) -> Result<(), Failure> {
         if self.version.is_none() {
-            self.version = Some(self.list().await?);
+            let report_delay = async {
+                tokio::time::sleep(SLOW_LIST).await;
+                self.link.health.fail(&self.part, &Failure::Timeout);
+                std::future::pending().await
+            };
+            self.version = Some(tokio::select! {
+                version = self.list() => version?,
+                never = report_delay => never,
+            });
         }
         let began = Instant::now();
         let outcome = self.watch().await;
@@ -243,7 +261,7 @@ impl<'a> Watcher<'a> {
                 },
             };
             if proven_at.take_if(|at| Instant::now() >= *at).is_some() {
-                self.link.health.recover(self.part());
+                self.link.health.recover(&self.part);
             }
             for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
                 pending.extend_from_slice(piece);

@@ -15,6 +15,7 @@ use super::auth::{Peer, User};
 use super::negotiate::{Encoding, negotiate};
 use super::request::RequestInfo;
 use super::status::ApiError;
+use crate::member::bypass::MEMBER_READ_HEADER;
 
 /// Lets a handler that stopped waiting at the deadline still send what it has.
 const WRAP_UP: Duration = Duration::from_millis(500);
@@ -46,6 +47,12 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
 }
 
 async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, ApiError> {
+    if request.headers().contains_key(MEMBER_READ_HEADER) {
+        return Err(ApiError::new(
+            StatusCode::LOOP_DETECTED,
+            "this is a fleet's merged view, and cannot be a member of a fleet",
+        ));
+    }
     let info = RequestInfo::parse(request.method(), request.uri())?;
     let deadline: Instant = info.deadline + WRAP_UP;
     let headers: HeaderMap = std::mem::take(request.headers_mut());

@@ -65,7 +65,7 @@ pub fn negotiate(headers: &HeaderMap, shapes: &[Shape]) -> Result<Format, ApiErr
 }
 
 /// A clause's format and its rank: by quality, then concrete before wildcard.
-fn read_clause(clause: &str) -> Option<(Format, (u32, bool))> {
+pub fn read_clause(clause: &str) -> Option<(Format, (u32, bool))> {
     let mut parts = clause.split(';').map(str::trim);
     let media_type: &str = parts.next()?;
     let encoding: Encoding = match media_type {

@@ -83,7 +83,13 @@ fn usage_json(kind: Kind, (namespace, name, workload): Entry<'_>, time: Timestam
     let metadata: Value = json!({"name": name, "namespace": namespace, "labels": workload.labels});
     let mut item: Value = json!({"metadata": metadata, "timestamp": time.to_string(), "window": format!("{WINDOW_SECONDS}s")});
     match kind {
-        Kind::Pod => item["containers"] = json!([{"name": "app", "usage": usage}]),
+        Kind::Pod => {
+            item["containers"] = workload
+                .containers()
+                .iter()
+                .map(|name| json!({"name": name, "usage": usage}))
+                .collect()
+        }
         Kind::Node => item["usage"] = usage,
     }
     item
@@ -120,9 +126,11 @@ fn usage_message(
     out.message_field(3, |window| window.number_field(1, WINDOW_SECONDS * 1_000_000_000));
     match kind {
         Kind::Node => write_usage(out, 4),
-        Kind::Pod => out.message_field(4, |container| {
-            container.bytes_field(1, "app");
-            write_usage(container, 2);
+        Kind::Pod => workload.containers().iter().for_each(|name| {
+            out.message_field(4, |container| {
+                container.bytes_field(1, name);
+                write_usage(container, 2);
+            })
         }),
     }
 }

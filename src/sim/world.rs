@@ -15,6 +15,8 @@ pub struct Workload {
     pub labels: Labels,
     pub cpu_nanos: u64,
     pub memory_kib: u64,
+    /// Whether a second container uses as much again.
+    pub has_sidecar: bool,
     /// Custom metrics, in thousandths.
     pub metrics: Vec<(&'static str, i64)>,
 }
@@ -26,8 +28,12 @@ impl Workload {
             labels,
             cpu_nanos: cpu_millis * 1_000_000,
             memory_kib: memory_mib * 1024,
-            metrics: Vec::new(),
+            ..Self::default()
         }
+    }
+
+    pub(super) fn containers(&self) -> &'static [&'static str] {
+        if self.has_sidecar { &["app", "sidecar"] } else { &["app"] }
     }
 
     pub fn with_metric(mut self, name: &'static str, units: i64) -> Self {

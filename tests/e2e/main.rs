@@ -7,6 +7,7 @@
 )]
 
 mod access;
+mod admiralty;
 mod aggregator;
 mod apis;
 mod caching;
@@ -16,5 +17,7 @@ mod connections;
 mod encodings;
 mod faults;
 mod harness;
+mod inventories;
+mod joining;
 mod limits;
 mod merging;

@@ -172,6 +172,16 @@ impl Cluster {
         self.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"namespace": namespace, "name": name}, "data": data})).await;
     }
 
+    /// Stores a kubeconfig for `access` under `key` of a Secret.
+    pub async fn put_kubeconfig(&self, [namespace, name, key]: [&str; 3], access: &Access) {
+        self.put_secret(
+            namespace,
+            name,
+            &[(key, kubeconfig::render([("only", access)]).as_bytes())],
+        )
+        .await;
+    }
+
     /// A stand-in CRD that accepts any content.
     pub async fn define(&self, api_version: &str, kind: &str, scope: &str) {
         let ((group, version), plural) =

@@ -1,0 +1,144 @@
+//! Reads and writes Kubernetes objects as JSON, for joining clusters and for installing.
+
+use std::time::Duration;
+
+use kube::api::{
+    Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch,
+    PatchParams, PostParams, Preconditions,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::failure::Failure;
+
+const FIELD_MANAGER: &str = "fleet-metrics";
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A failed call, with the object that it was about.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {verb} {what}: {failure}")]
+pub struct ObjectError {
+    verb: &'static str,
+    what: String,
+    pub failure: Failure,
+}
+
+pub fn resource(api_version: &str, kind: &str) -> ApiResource {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
+}
+
+/// Just enough of an object to find it. A cluster-scoped one has an empty namespace.
+pub fn reference(api_version: &str, kind: &str, namespace: &str, name: &str) -> Value {
+    let mut object: Value =
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
+    if !namespace.is_empty() {
+        object["metadata"]["namespace"] = namespace.into();
+    }
+    object
+}
+
+/// The text at a JSON pointer, or nothing.
+pub fn text_at<'a>(object: &'a Value, pointer: &str) -> &'a str {
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+pub fn name_of(object: &Value) -> &str {
+    text_at(object, "/metadata/name")
+}
+
+/// Such as `Secret karmada-system/certs`.
+pub fn describe(object: &Value) -> String {
+    let namespace: &str = text_at(object, "/metadata/namespace");
+    format!(
+        "{} {namespace}{}{}",
+        text_at(object, "/kind"),
+        if namespace.is_empty() { "" } else { "/" },
+        name_of(object)
+    )
+}
+
+#[derive(Clone)]
+pub struct Objects(pub kube::Client);
+
+impl Objects {
+    fn api(&self, object: &Value) -> Api<DynamicObject> {
+        let resource: ApiResource =
+            resource(text_at(object, "/apiVersion"), text_at(object, "/kind"));
+        match text_at(object, "/metadata/namespace") {
+            "" => Api::all_with(self.0.clone(), &resource),
+            namespace => Api::namespaced_with(self.0.clone(), namespace, &resource),
+        }
+    }
+
+    pub async fn get(&self, object: &Value) -> Result<Option<Value>, ObjectError> {
+        let found = call("read", object, self.api(object).get(name_of(object))).await;
+        Ok(unless(404, found)?.map(|found| json!(found)))
+    }
+
+    /// The objects of the same kind and namespace as `like` that `labels` selects.
+    pub async fn list(&self, like: &Value, labels: &str) -> Result<Vec<Value>, ObjectError> {
+        let listed =
+            call("list", like, self.api(like).list(&ListParams::default().labels(labels))).await?;
+        let with_type = |item: DynamicObject| {
+            let mut item: Value = json!(item);
+            (item["apiVersion"], item["kind"]) = (like["apiVersion"].clone(), like["kind"].clone());
+            item
+        };
+        Ok(listed.items.into_iter().map(with_type).collect())
+    }
+
+    /// Returns `None`, and changes nothing, if the object exists.
+    pub async fn create(&self, object: &Value) -> Result<Option<Value>, ObjectError> {
+        let create = async {
+            let typed = DynamicObject::deserialize(object).map_err(kube::Error::SerdeError)?;
+            self.api(object).create(&PostParams::default(), &typed).await
+        };
+        Ok(unless(409, call("create", object, create).await)?.map(|created| json!(created)))
+    }
+
+    /// Merges `patch` into `current`, unless that has changed since it was read.
+    pub async fn amend(&self, current: &Value, mut patch: Value) -> Result<Value, ObjectError> {
+        patch["metadata"]["resourceVersion"] = current["metadata"]["resourceVersion"].clone();
+        let params =
+            PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
+        Ok(json!(
+            call(
+                "update",
+                current,
+                self.api(current).patch(name_of(current), &params, &Patch::Merge(patch))
+            )
+            .await?
+        ))
+    }
+
+    /// Deletes this very object, and not a successor of the same name.
+    pub async fn delete(&self, current: &Value) -> Result<(), ObjectError> {
+        let uid: Option<String> = current["metadata"]["uid"].as_str().map(str::to_owned);
+        let params =
+            DeleteParams::background().preconditions(Preconditions { uid, resource_version: None });
+        unless(
+            404,
+            call("delete", current, self.api(current).delete(name_of(current), &params)).await,
+        )
+        .map(drop)
+    }
+}
+
+async fn call<T>(
+    verb: &'static str,
+    object: &Value,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ObjectError> {
+    let outcome = tokio::time::timeout(CALL_TIMEOUT, request).await.map_err(|_| Failure::Timeout);
+    outcome
+        .and_then(|reply| reply.map_err(|error| (&error).into()))
+        .map_err(|failure| ObjectError { verb, what: describe(object), failure })
+}
+
+fn unless<T>(code: u16, outcome: Result<T, ObjectError>) -> Result<Option<T>, ObjectError> {
+    match outcome {
+        Err(error) if error.failure.has_code(code) => Ok(None),
+        other => other.map(Some),
+    }
+}

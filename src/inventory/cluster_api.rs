@@ -1,0 +1,50 @@
+//! Members from Cluster API's `Cluster` objects.
+
+use std::sync::Arc;
+
+use kube::api::DynamicObject;
+use tokio::sync::Notify;
+
+use super::mirror::{Mirror, Selection};
+use super::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence, Sources, names};
+
+pub const GROUP: &str = "cluster.x-k8s.io";
+/// The newest first.
+pub const VERSIONS: [&str; 3] = ["v1beta2", "v1beta1", "v1alpha4"];
+
+fn readiness(cluster: DynamicObject) -> Result<(), String> {
+    let status = &cluster.data["status"];
+    match status["phase"].as_str().unwrap_or("Pending") {
+        _ if cluster.metadata.deletion_timestamp.is_some() => Err(BEING_DELETED.to_owned()),
+        "Provisioned" if status["initialization"]["controlPlaneInitialized"] == false => {
+            Err("its control plane is not initialized".to_owned())
+        }
+        "Provisioned" => Ok(()),
+        phase => Err(format!("its phase is {phase}")),
+    }
+}
+
+pub fn start(sources: &Sources) -> Inventory {
+    let (changed, client, policy) =
+        (Arc::new(Notify::new()), sources.management.typed(), sources.exec_policy.clone());
+    let selection = Selection::all(&client, &format!("{GROUP}/{}", VERSIONS[0]), "Cluster")
+        .in_any_of(&VERSIONS);
+    let clusters = Mirror::start(selection, changed.clone(), readiness);
+    Inventory::run("cluster-api", client, changed, move |secrets| {
+        let contents = clusters.read();
+        let members = contents.objects.iter().map(|((namespace, name), readiness)| {
+            // The Secret is read by name: those with the same label and type hold CA keys.
+            let presence: Presence = match readiness {
+                Ok(()) => policy
+                    .read_secret(secrets, [namespace, &format!("{name}-kubeconfig"), "value"], None)
+                    .into(),
+                Err(reason) => Presence::NotReady(reason.clone()),
+            };
+            MemberSpec {
+                origin: format!("{namespace}/{name}"),
+                ..MemberSpec::new(&names::qualified(namespace, name), presence)
+            }
+        });
+        Listing { members: members.collect(), progress: contents.progress.clone() }
+    })
+}

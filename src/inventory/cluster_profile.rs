@@ -1,0 +1,156 @@
+//! Members from `ClusterProfile` objects. A profile holds no credentials: they come from a plugin
+//! that the operator's provider file names.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, ensure};
+use kube::api::DynamicObject;
+use kube::config::{Cluster, ExecConfig};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::Notify;
+
+use super::mirror::{Mirror, Selection};
+use super::secrets::Unusable;
+use super::{
+    Inventory, Listing, MemberSpec, Presence, Sources, names, notify_on_change, require_condition,
+};
+use crate::client::access::{Access, ExecPlugin};
+use crate::client::kubeconfig;
+use crate::model::text::decode_file;
+use crate::reload::{self, Files};
+
+const EXTENSION_PREFIX: &str = "clusterprofiles.multicluster.x-k8s.io/exec/additional-";
+
+#[derive(Deserialize)]
+struct ProviderFile {
+    providers: Vec<Provider>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Provider {
+    name: String,
+    exec_config: ExecConfig,
+    #[serde(default, rename = "profileSourcedCLIArgsPolicy")]
+    arguments: ArgumentPolicy,
+    #[serde(default, rename = "profileSourcedEnvVarsPolicy")]
+    variables: VariablePolicy,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+enum ArgumentPolicy {
+    #[default]
+    Ignore,
+    Append,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+enum VariablePolicy {
+    #[default]
+    Ignore,
+    AppendIfNotExists,
+    Replace,
+}
+
+#[derive(PartialEq)]
+struct Profile {
+    readiness: Result<(), String>,
+    /// Each provider's name and cluster. `accessProviders` come first, and so win.
+    offers: Vec<Value>,
+}
+
+fn reduce(profile: DynamicObject) -> Profile {
+    let status: &Value = &profile.data["status"];
+    let offers = ["accessProviders", "credentialProviders"]
+        .into_iter()
+        .flat_map(|list| status[list].as_array())
+        .flatten();
+    Profile {
+        readiness: require_condition(&profile, "ControlPlaneHealthy"),
+        offers: offers.cloned().collect(),
+    }
+}
+
+pub fn start(sources: &Sources, provider_file: PathBuf) -> anyhow::Result<Inventory> {
+    let providers = reload::follow("provider file", move |files| {
+        let text: Option<String> = decode_file(&files.read(&provider_file)?);
+        let parsed = serde_json::from_str::<ProviderFile>(&text.unwrap_or_default());
+        // The parser's message could quote a variable's value.
+        parsed.map_err(|error| {
+            anyhow!(
+                "{}: not a provider file at line {}, column {}",
+                provider_file.display(),
+                error.line(),
+                error.column()
+            )
+        })
+    })?;
+    let (changed, client) = (Arc::new(Notify::new()), sources.control_plane.typed());
+    notify_on_change(providers.clone(), changed.clone());
+    let profiles = Mirror::start(
+        Selection::all(&client, "multicluster.x-k8s.io/v1alpha1", "ClusterProfile"),
+        changed.clone(),
+        reduce,
+    );
+    Ok(Inventory::run("cluster-profile", client, changed, move |_| {
+        let contents = profiles.read();
+        let members = contents.objects.iter().map(|((namespace, name), profile)| {
+            let presence: Presence = match &profile.readiness {
+                Ok(()) => {
+                    access(profile, &providers.borrow().providers).map_err(Unusable::from).into()
+                }
+                Err(reason) => Presence::NotReady(reason.clone()),
+            };
+            MemberSpec::new(&names::qualified(namespace, name), presence)
+        });
+        Listing { members: members.collect(), progress: contents.progress.clone() }
+    }))
+}
+
+/// Uses the first provider of the file that the profile offers.
+fn access(profile: &Profile, providers: &[Provider]) -> anyhow::Result<Access> {
+    let offered = providers.iter().find_map(|provider| {
+        Some((provider, profile.offers.iter().find(|offer| offer["name"] == provider.name)?))
+    });
+    let (provider, offer) =
+        offered.context("none of its access providers is in --clusterprofile-provider-file")?;
+    let cluster =
+        Cluster::deserialize(&offer["cluster"]).ok().context("its access provider is malformed")?;
+    ensure!(
+        cluster.certificate_authority.as_deref().is_none_or(str::is_empty),
+        "certificate-authority is refused, because it names a file"
+    );
+    let access: Access = kubeconfig::server_access(&cluster, Path::new(""), &mut Files::default())?;
+    let mut plugin: ExecPlugin =
+        kubeconfig::exec_plugin(&provider.exec_config, &cluster, &access, Path::new(""))?;
+    let extension = |name: &str| {
+        let mut extensions = cluster.extensions.iter().flatten();
+        extensions
+            .find(|entry| entry.name.strip_prefix(EXTENSION_PREFIX) == Some(name))
+            .map(|entry| &entry.extension)
+    };
+    if let Some(arguments) =
+        extension("args").filter(|_| provider.arguments == ArgumentPolicy::Append)
+    {
+        plugin.args.extend(
+            Vec::<String>::deserialize(arguments)
+                .ok()
+                .context("additional-args is not a list of text")?,
+        );
+    }
+    if let Some(variables) =
+        extension("envs").filter(|_| provider.variables != VariablePolicy::Ignore)
+    {
+        let variables = BTreeMap::<String, String>::deserialize(variables)
+            .ok()
+            .context("additional-envs is not a map of text")?;
+        // Of two values for one variable, the later is used.
+        let position: usize =
+            if provider.variables == VariablePolicy::Replace { plugin.env.len() } else { 0 };
+        plugin.env.splice(position..position, variables);
+    }
+    Ok(Access { exec: Some(plugin), ..access })
+}
