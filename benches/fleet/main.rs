@@ -20,6 +20,10 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
+// The floor is this program, so it needs the server's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A scenario that overruns this has gone wrong.
 const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
@@ -41,7 +45,7 @@ enum Scenario {
     Large,
     Shapes,
     Soak,
-    /// Half a minute at saturation, to compare two builds of ours
+    /// A minute at saturation, to compare two builds of ours
     Quick,
 }
 

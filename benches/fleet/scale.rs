@@ -99,7 +99,7 @@ pub async fn shapes(peer: Option<&str>) {
                 &format!("{name}: bytes from members per query"),
                 measured.bytes_per_query,
             );
-            report.add(&subject, &format!("{name}: p99 latency (ms)"), measured.p99_ms);
+
             report.add(&subject, &format!("{name}: resident memory (MiB)"), measured.peak_mib);
             if subject.is_ours && layout.apps == 1 {
                 pause(35_000).await;

@@ -31,7 +31,7 @@ pub async fn run(peer: Option<&str>) {
         let measured: Measured = measure(&fleet, &floor, &[probe], Pace::FlatOut, [1, 5]).await;
         report.add(
             &floor,
-            &format!("floor: CPU per constant body like a {name}'s (ms)"),
+            &format!("floor: CPU per constant body, {name} (ms)"),
             measured.cpu_ms_per_query,
         );
     }
@@ -56,7 +56,7 @@ pub async fn quick(other_build: Option<&str>) {
     let subject = Subject { is_ours: true, ..Subject::start(&fleet, other_build, "").await };
     for (work, name) in WORKS {
         let measured: Measured =
-            measure(&fleet, &subject, &STANDARD.probes(work), Pace::FlatOut, [5, 9]).await;
+            measure(&fleet, &subject, &STANDARD.probes(work), Pace::FlatOut, [20, 9]).await;
         println!(
             "{name}: {:.3} ms of CPU, {:.0} MiB",
             measured.cpu_ms_per_query, measured.peak_mib
