@@ -1,13 +1,18 @@
 //! Flags, subcommands and wiring.
 
+mod backend;
+mod clusters;
 mod compatibility;
 mod demo;
 mod flags;
+mod install;
 mod inventories;
+mod kubeconfigs;
 mod logging;
 mod serve;
 mod standalone;
 mod terminal;
+mod top;
 
 use std::process::ExitCode;
 
@@ -38,13 +43,43 @@ struct Cli {
 enum Command {
     /// Serve a few simulated clusters on loopback; needs no cluster
     Demo(demo::DemoFlags),
+    /// Install or upgrade the server
+    Enable(Box<install::EnableFlags>),
+    /// Tell whether it works: enabled (exit code 0), unhealthy (1), disabled (3) or unknown (4)
+    Status(install::SiteFlags),
+    /// Remove what enable made
+    Disable(install::DisableFlags),
+    /// Show the usage of the fleet's pods or nodes
+    Top(top::TopFlags),
+    /// Show each member's state, and why it is absent or failing
+    Clusters(clusters::ClustersFlags),
+    /// Print completions for a shell
+    Completion { shell: clap_complete::Shell },
     /// Print the version
     Version,
 }
 
+fn command() -> clap::Command {
+    Cli::command().args(compatibility::arguments())
+}
+
+/// Refuses now the flags that the pods would refuse later.
+fn check_server_flags(arguments: &[String]) -> anyhow::Result<()> {
+    let all = ["fleet-metrics"].into_iter().chain(arguments.iter().map(String::as_str));
+    let matches = command()
+        .try_get_matches_from(all.map(|argument| compatibility::with_dashes(argument.into())))?;
+    compatibility::check(&matches)?;
+    Cli::from_arg_matches(&matches)?.serve.inventories.kinds().map(drop)
+}
+
 pub fn run() -> ExitCode {
-    let arguments = std::env::args_os().map(compatibility::with_dashes);
-    let matches = Cli::command().args(compatibility::arguments()).get_matches_from(arguments);
+    // Under a plugin's name, as in `kubectl fleet-metrics`, nobody means to start a server.
+    let is_plugin: bool = std::env::args_os()
+        .next()
+        .is_some_and(|name| name.to_string_lossy().contains("kubectl-fleet"));
+    let matches = command()
+        .subcommand_required(is_plugin)
+        .get_matches_from(std::env::args_os().map(compatibility::with_dashes));
     let cli: Cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     logging::start(&cli.serve.logging, cli.command.is_some());
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
@@ -66,6 +101,16 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
             serve::run(&cli.serve).await?;
         }
         Some(Command::Demo(flags)) => demo::run(flags, cli.serve).await?,
+        Some(Command::Enable(flags)) => install::enable(*flags).await?,
+        Some(Command::Status(flags)) => return Ok(install::status(flags).await),
+        Some(Command::Disable(flags)) => install::disable(flags).await?,
+        Some(Command::Top(flags)) => top::run(flags, cli.serve).await?,
+        Some(Command::Clusters(flags)) => clusters::run(flags, cli.serve).await?,
+        Some(Command::Completion { shell }) => {
+            let mut script: Vec<u8> = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "fleet-metrics", &mut script);
+            say(String::from_utf8_lossy(&script));
+        }
         Some(Command::Version) => say(format!("fleet-metrics {}", env!("CARGO_PKG_VERSION"))),
     }
     Ok(ExitCode::SUCCESS)

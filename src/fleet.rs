@@ -6,6 +6,7 @@ pub mod core_objects;
 mod delegates;
 mod gather;
 mod namesakes;
+pub mod report;
 pub mod usage;
 mod values;
 pub mod warnings;
@@ -80,6 +81,8 @@ pub struct Fleet {
     config: watch::Receiver<Arc<Config>>,
     is_ready: watch::Sender<bool>,
     proxy_pods: Option<Arc<ProxyPods>>,
+    inventories: Vec<&'static str>,
+    settings: Arc<Settings>,
 }
 
 impl Fleet {
@@ -92,15 +95,25 @@ impl Fleet {
             inventories.iter().map(|inventory| (inventory.name, "starting".to_owned())).collect();
         let roster = ArcSwap::from_pointee(Roster { unread, ..Roster::default() });
         let proxy_pods = inventories.iter().find_map(|inventory| inventory.proxy_pods.clone());
-        let fleet =
-            Arc::new(Self { roster, config, proxy_pods, is_ready: watch::Sender::new(false) });
-        tokio::spawn(controller::run(fleet.clone(), inventories, Arc::new(settings)));
+        let fleet = Arc::new(Self {
+            roster,
+            config,
+            proxy_pods,
+            inventories: inventories.iter().map(|inventory| inventory.name).collect(),
+            settings: Arc::new(settings),
+            is_ready: watch::Sender::new(false),
+        });
+        tokio::spawn(controller::run(fleet.clone(), inventories));
         fleet
     }
 
     /// Once true, it stays true: a failing member must not take the server out of service.
     pub fn is_ready(&self) -> bool {
         *self.is_ready.borrow()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     pub async fn until_ready(&self) {

@@ -8,6 +8,7 @@ mod cli;
 pub mod client;
 #[doc(hidden)]
 pub mod fleet;
+mod install;
 mod inventory;
 mod join;
 #[doc(hidden)]

@@ -13,7 +13,7 @@ pub mod index;
 mod watch;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -31,7 +31,7 @@ use bypass::{Bypass, MEMBER_READ_HEADER, MetricsServer};
 use cache::{Cache, Lookup, Plan};
 use discovery::{Catalog, Discovery};
 pub use fetch::{CustomValues, ExternalValues, Readings, Usage};
-use health::Health;
+use health::{Health, HealthReport};
 pub use identity::Identity;
 use index::{Census, Index};
 
@@ -50,6 +50,8 @@ pub struct Settings {
     pub burst: u32,
     /// The cache entries of the whole fleet, which share one bound.
     pub cache_entries: AtomicUsize,
+    pub cache_hits: AtomicU64,
+    pub cache_misses: AtomicU64,
     /// `None` without a control plane.
     pub metrics_server: Option<MetricsServer>,
 }
@@ -118,7 +120,10 @@ impl Link {
     /// A GET that everything else depends on, so it does not queue behind refreshes.
     async fn get(&self, path: &str, accept: &str) -> Result<Reply, Failure> {
         self.budget.take(Priority::Urgent).await;
-        self.client.get(path, accept, self.settings.reply_limits()).await
+        let sent_at = Instant::now();
+        let reply: Reply = self.client.get(path, accept, self.settings.reply_limits()).await?;
+        self.health.answered(sent_at, false);
+        Ok(reply)
     }
 }
 
@@ -164,6 +169,10 @@ impl Member {
 
     pub fn scope(&self) -> &Scope {
         &self.link.scope
+    }
+
+    pub fn health(&self) -> HealthReport {
+        self.link.health.report()
     }
 
     pub fn identity(&self) -> Identity {
@@ -251,12 +260,15 @@ impl Drop for Member {
 
 /// A member's failure in words for any caller.
 pub fn explain(failure: &Failure) -> String {
-    let cure: &str = if failure.has_code(403) {
-        "; its credentials lack the role in manifests/member"
-    } else {
-        ""
-    };
-    format!("{}{cure}", failure.summary())
+    format!("{}{}", failure.summary(), cure(failure))
+}
+
+fn cure(failure: &Failure) -> &'static str {
+    match failure {
+        Failure::Status { code: 401, .. } => "; its credentials are wrong or have expired",
+        Failure::Status { code: 403, .. } => "; its credentials lack the role in manifests/member",
+        _ => "",
+    }
 }
 
 async fn sweep(link: Arc<Link>, caches: Arc<Caches>) {

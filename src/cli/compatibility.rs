@@ -16,7 +16,7 @@ const IGNORED: &str = "alsologtostderrthreshold log-backtrace-at log-dir log-fil
     audit-webhook-batch-throttle-burst audit-webhook-batch-throttle-qps
     audit-webhook-initial-backoff audit-webhook-mode audit-webhook-truncate-max-batch-size
     audit-webhook-truncate-max-event-size audit-webhook-version debug-socket-path kube-api-burst
-    kube-api-qps profiling-bind-address metrics-bind-address";
+    kube-api-qps profiling-bind-address";
 
 /// Accepted and ignored. These stand alone, or take `=true` or `=false`.
 const IGNORED_SWITCHES: &str = "add-dir-header alsologtostderr legacy-stderr-threshold-behavior

@@ -67,6 +67,8 @@ impl MemberFlags {
             qps: self.cluster_api_qps,
             burst: self.cluster_api_burst,
             cache_entries: 0.into(),
+            cache_hits: 0.into(),
+            cache_misses: 0.into(),
             metrics_server,
         }
     }
@@ -81,6 +83,9 @@ pub struct ServingFlags {
     /// The port to listen on [default: 443; standalone: any free one]
     #[arg(long, value_name = "PORT")]
     pub secure_port: Option<u16>,
+    /// HOST:PORT for our own metrics, in plain HTTP; 0 turns it off [default: :8080; standalone: 0]
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics_bind_address: Option<String>,
     /// The serving certificate; reread when it changes [default: self-signed]
     #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
     pub tls_cert_file: Option<PathBuf>,

@@ -24,6 +24,7 @@ use crate::inventory::{Inventory, kubeconfig_file};
 use crate::member::bypass::MetricsServer;
 use crate::pki::{Authority, YEAR};
 use crate::reload;
+use crate::server::App;
 use crate::server::auth::{AccessControl, Lifetimes, Reviewer, trust};
 use crate::server::listener::Listener;
 use crate::server::tls::{TlsOptions, server_config};
@@ -42,8 +43,14 @@ pub async fn run(flags: &ServeFlags) -> anyhow::Result<()> {
 
 async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
     let mut inventories: Vec<Inventory> = Vec::new();
-    inventories
-        .extend(flags.members.member_kubeconfig.clone().map(kubeconfig_file::start).transpose()?);
+    inventories.extend(
+        flags
+            .members
+            .member_kubeconfig
+            .clone()
+            .map(|path| kubeconfig_file::start(path, Default::default()))
+            .transpose()?,
+    );
     if flags.kubeconfig.is_none() && !inventories.is_empty() {
         let (server, _) = standalone::start(flags, inventories)?;
         standalone::suggest_commands(&flags.serving.write_kubeconfig, &[]);
@@ -82,9 +89,7 @@ async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
         flags.serving.secure_port.unwrap_or(443),
         flags.serving.permit_port_sharing,
     )?;
-    let shutdown_delay: Duration =
-        flags.serving.shutdown_delay_duration.unwrap_or(Duration::from_secs(3));
-    Server::start(&flags.serving, socket, fleet, access, certificate, shutdown_delay)
+    Server::start(&flags.serving, socket, fleet, access, certificate)
 }
 
 /// The access of a kubeconfig, or of the pod's service account, as its files change.
@@ -164,6 +169,25 @@ pub fn listen(
         .with_context(|| format!("cannot listen on {}", SocketAddr::new(address, port)))
 }
 
+/// Karmada's manifests write an IPv6 host without brackets, so the last colon is the separator.
+fn listen_for_scrapes(address: &str) -> anyhow::Result<Option<TcpListener>> {
+    if address == "0" {
+        return Ok(None);
+    }
+    let parsed = address.rsplit_once(':').and_then(|(host, port)| {
+        let host: Option<IpAddr> = match host.trim_matches(['[', ']']) {
+            "" => None,
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            ip => Some(ip.parse().ok()?),
+        };
+        Some((host, port.parse().ok()?))
+    });
+    let (host, port) = parsed.with_context(|| {
+        format!("--metrics-bind-address: expected IP:PORT, :PORT or 0, found {address:?}")
+    })?;
+    listen(host, port, false).map(Some)
+}
+
 pub struct Server {
     pub fleet: Arc<Fleet>,
     draining: CancellationToken,
@@ -179,8 +203,14 @@ impl Server {
         fleet: Arc<Fleet>,
         access: AccessControl,
         certificate: Certificate,
-        shutdown_delay: Duration,
     ) -> anyhow::Result<Self> {
+        let (usual_delay, usual_metrics_address) =
+            if access.is_standalone() { (0, "0") } else { (3, ":8080") };
+        let shutdown_delay: Duration =
+            flags.shutdown_delay_duration.unwrap_or(Duration::from_secs(usual_delay));
+        let metrics_socket = listen_for_scrapes(
+            flags.metrics_bind_address.as_deref().unwrap_or(usual_metrics_address),
+        )?;
         let options = TlsOptions {
             only_tls13: flags.tls_min_version == "VersionTLS13",
             only_http1: flags.disable_http2_serving,
@@ -188,19 +218,27 @@ impl Server {
             curves: flags.tls_curve_preferences.clone(),
         };
         let (draining, closing) = (CancellationToken::new(), CancellationToken::new());
+        let app: Arc<App> = App::new(
+            fleet.clone(),
+            access,
+            certificate.clone(),
+            flags.max_requests_inflight as usize,
+            draining.clone(),
+        );
         let listener = Listener {
-            router: crate::server::router(
-                fleet.clone(),
-                access,
-                flags.max_requests_inflight as usize,
-                draining.clone(),
-            ),
+            router: app.router(),
             tls: Some(Arc::new(server_config(certificate, &options)?).into()),
             max_streams: Some(flags.http2_max_streams_per_connection)
                 .filter(|count| *count > 0)
                 .unwrap_or(1000),
             closing: closing.clone(),
         };
+        if let Some(socket) = metrics_socket {
+            tokio::spawn(
+                Listener { router: app.metrics_router(), tls: None, ..listener.clone() }
+                    .serve(socket),
+            );
+        }
         tracing::info!(address = %socket.local_addr()?, version = env!("CARGO_PKG_VERSION"), "serving");
         Ok(Self {
             fleet,

@@ -51,14 +51,13 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
         token: Some(token),
         ..Access::default()
     };
-    let delay = serving.shutdown_delay_duration.unwrap_or_default();
+
     let server = Server::start(
         serving,
         socket,
         start_fleet(flags, inventories, None)?,
         control,
         certificate,
-        delay,
     )?;
     let path: &Path = &serving.write_kubeconfig;
     write_kubeconfig(path, &access).with_context(|| format!("cannot write {}", path.display()))?;

@@ -9,6 +9,21 @@ pub fn say(line: impl AsRef<str>) {
     let _ = writeln!(std::io::stdout(), "{}", line.as_ref());
 }
 
+/// Prints a line that may hold text from a cluster.
+pub fn say_safely(line: &str) {
+    say(printable(line, 2000));
+}
+
+/// JSON escapes control characters below 0x20, and this the others that a terminal acts on.
+pub fn say_json(value: &serde_json::Value) {
+    let escape = |character: char| match character {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", u32::from(character)),
+        other => other.to_string(),
+    };
+    let text: String = format!("{value:#}");
+    say(if text.is_ascii() { text } else { text.chars().map(escape).collect() });
+}
+
 /// Lines up rows as kubectl does. Cells may hold a member's text, so they are made printable.
 pub fn table(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> =

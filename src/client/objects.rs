@@ -97,6 +97,31 @@ impl Objects {
         Ok(unless(409, call("create", object, create).await)?.map(|created| json!(created)))
     }
 
+    /// Server-side apply, which also drops the fields that an earlier apply set and this does not.
+    pub async fn apply(&self, object: &Value) -> Result<(), ObjectError> {
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        call(
+            "apply",
+            object,
+            self.api(object).patch(name_of(object), &params, &Patch::Apply(object)),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Changes `current` into `next`, removals included. Changes that others made meanwhile, such
+    /// as to the status, are kept.
+    pub async fn replace(&self, current: &Value, next: Value) -> Result<(), ObjectError> {
+        let patch: Patch<Value> = Patch::Merge(merge_patch(current, &next));
+        call(
+            "update",
+            current,
+            self.api(current).patch(name_of(current), &PatchParams::default(), &patch),
+        )
+        .await
+        .map(drop)
+    }
+
     /// Merges `patch` into `current`, unless that has changed since it was read.
     pub async fn amend(&self, current: &Value, mut patch: Value) -> Result<Value, ObjectError> {
         patch["metadata"]["resourceVersion"] = current["metadata"]["resourceVersion"].clone();
@@ -123,6 +148,17 @@ impl Objects {
         )
         .map(drop)
     }
+}
+
+/// The JSON merge patch that turns `from` into `to`.
+fn merge_patch(from: &Value, to: &Value) -> Value {
+    let (Some(old), Some(new)) = (from.as_object(), to.as_object()) else { return to.clone() };
+    let removed =
+        old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let changed = new.iter().filter(|(key, value)| from[key] != **value);
+    removed
+        .chain(changed.map(|(key, value)| (key.clone(), merge_patch(&from[key], value))))
+        .collect()
 }
 
 async fn call<T>(

@@ -30,13 +30,17 @@ struct Controller {
     problems: BTreeMap<&'static str, Failure>,
 }
 
-pub async fn run(fleet: Arc<Fleet>, inventories: Vec<Inventory>, settings: Arc<Settings>) {
+pub async fn run(fleet: Arc<Fleet>, inventories: Vec<Inventory>) {
     let changed = Arc::new(Notify::new());
     inventories
         .iter()
         .for_each(|inventory| notify_on_change(inventory.listings.clone(), changed.clone()));
-    let mut controller =
-        Controller { inventories, settings, running: BTreeMap::new(), problems: BTreeMap::new() };
+    let mut controller = Controller {
+        inventories,
+        settings: fleet.settings.clone(),
+        running: BTreeMap::new(),
+        problems: BTreeMap::new(),
+    };
     let latest_start: Instant = Instant::now() + LONGEST_START;
     loop {
         let (roster, is_complete) = controller.reconcile();

@@ -9,9 +9,10 @@ use super::mirror::Progress;
 use super::secrets::Unusable;
 use super::{Inventory, Listing, MemberSpec};
 use crate::client::kubeconfig;
+use crate::model::scope::Scope;
 use crate::reload;
 
-pub fn start(path: PathBuf) -> anyhow::Result<Inventory> {
+pub fn start(path: PathBuf, scope: Scope) -> anyhow::Result<Inventory> {
     let listings = reload::follow("member kubeconfig", move |files| {
         let config = kubeconfig::read(&path, files)?;
         // An editor's half-written file must not empty the fleet.
@@ -26,7 +27,8 @@ pub fn start(path: PathBuf) -> anyhow::Result<Inventory> {
             );
             let access =
                 kubeconfig::resolve(&config, Some(name), &path, files).map_err(Unusable::from);
-            members.push(MemberSpec::new(name, access.into()));
+            members
+                .push(MemberSpec { scope: scope.clone(), ..MemberSpec::new(name, access.into()) });
         }
         Ok(Listing { members, progress: Progress::LISTED })
     })?;

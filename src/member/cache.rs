@@ -199,6 +199,8 @@ impl<T: Readings> Cache<T> {
         };
         drop(entries);
         warm.note_ask(link, warm_level > 0, now);
+        (if is_fresh { &settings.cache_hits } else { &settings.cache_misses })
+            .fetch_add(1, Ordering::Relaxed);
         if is_fresh {
             let asked_at: Option<Instant> = newest.as_ref().map(|view| view.asked_at);
             return Lookup::Ready(Outcome { failure: slot.failure_after(asked_at), view: newest });

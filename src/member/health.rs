@@ -18,6 +18,15 @@ struct State {
     failing: BTreeMap<String, Failure>,
     /// Set from the announcement of a failure until that of the recovery.
     last_failure: Option<Instant>,
+    latency: Option<Duration>,
+    /// When its newest metrics were asked for.
+    newest_data: Option<Instant>,
+}
+
+pub struct HealthReport {
+    pub problem: Option<String>,
+    pub latency: Option<Duration>,
+    pub data_age: Option<Duration>,
 }
 
 pub struct Health {
@@ -40,6 +49,26 @@ impl Health {
 
     pub fn recover(&self, part: &str) {
         self.state.lock().failing.remove(part);
+    }
+
+    /// Records a good answer to a request sent at `sent_at`.
+    pub fn answered(&self, sent_at: Instant, has_metrics: bool) {
+        let mut state = self.state.lock();
+        state.latency = Some(sent_at.elapsed());
+        state.newest_data = state.newest_data.max(has_metrics.then_some(sent_at));
+    }
+
+    pub fn report(&self) -> HealthReport {
+        let state = self.state.lock();
+        let problem = state
+            .failing
+            .first_key_value()
+            .map(|(part, cause)| format!("{part}: {cause}{}", super::cure(cause)));
+        HealthReport {
+            problem,
+            latency: state.latency,
+            data_age: state.newest_data.map(|at| at.elapsed()),
+        }
     }
 
     pub fn announce_recovery(&self) {

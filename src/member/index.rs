@@ -186,6 +186,12 @@ impl Index {
         self.0.read().is_settled
     }
 
+    /// `None` unless the whole cluster has been listed.
+    pub fn total(&self) -> Option<usize> {
+        let state = self.0.read();
+        (state.cluster != Coverage::Unknown).then_some(state.objects.total)
+    }
+
     pub fn census(&self, namespace: Option<&str>, pick: &Pick, now: Instant) -> Census {
         let state = self.0.read();
         let Objects { namespaces, total } = &state.objects;

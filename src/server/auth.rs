@@ -90,7 +90,7 @@ impl AccessControl {
         Self { mode: Mode::Standalone { token: digest(&SHA256, token.as_bytes()) }, open_paths }
     }
 
-    pub(super) fn is_standalone(&self) -> bool {
+    pub fn is_standalone(&self) -> bool {
         matches!(self.mode, Mode::Standalone { .. })
     }
 

@@ -41,6 +41,7 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     let headers: &mut HeaderMap = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
     headers.insert("audit-id", audit_id);
+    app.telemetry.record(uri.path(), &response, began.elapsed());
     // The query string stays out of the log: careless clients put tokens there.
     tracing::debug!(%method, path = uri.path(), code = response.status().as_u16(), took = ?began.elapsed(), "request");
     response

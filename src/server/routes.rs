@@ -16,7 +16,9 @@ use axum::{Extension, Router};
 use http::StatusCode;
 
 use super::App;
+use super::encode::Document;
 use super::guard::Call;
+use super::negotiate::negotiate;
 use super::request::Target;
 use super::status::ApiError;
 use crate::fleet::warnings::name_members;
@@ -50,6 +52,7 @@ async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>)
         .filter(|api| api.versions().contains(&target.version.as_str()));
     match served {
         _ if target.is_odd => Err(ApiError::no_such_path()),
+        Some(Api::Resource) if target.resource == "clusters" => clusters(&app, &call, target),
         Some(Api::Resource) => usage::serve(&app, &call, target).await,
         Some(Api::Custom) => values::custom(&app, &call, target).await,
         Some(Api::External) => values::external(&app, &call, target).await,
@@ -58,6 +61,21 @@ async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>)
         }
         None => Err(ApiError::no_such_path()),
     }
+}
+
+/// The members' states. It lives in `metrics.k8s.io` because every installation routes that group
+/// to us, and stays out of discovery because it is no Kubernetes type.
+fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
+    if !target.namespace.is_empty() || call.info.verb == "get" {
+        return Err(ApiError::no_such_path());
+    }
+    require_read(call)?;
+    let mut report = app.fleet.report();
+    // A list that was authorized for one name must show no other.
+    report.items.retain(|cluster| target.name.is_empty() || cluster.name == target.name);
+    let document =
+        Document::new("fleet-metrics/v1", "ClusterStatusList", serde_json::json!(report));
+    Ok(document.render(negotiate(&call.headers, &[])?.encoding))
 }
 
 fn require_read(call: &Call) -> Result<(), ApiError> {

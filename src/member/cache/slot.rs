@@ -380,8 +380,9 @@ impl<T: Readings> Slot<T> {
         };
         self.progress.finish();
         gate.record(outcome.as_ref().map(|_| ()), sent_at, is_repeat, Instant::now());
-        if let Err(cause) = &outcome {
-            link.health.fail(T::API.group(), cause);
+        match &outcome {
+            Ok(_) => link.health.answered(sent_at, true),
+            Err(cause) => link.health.fail(T::API.group(), cause),
         }
         self.store(outcome, sent_at);
     }

@@ -40,6 +40,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start() -> Self {
+        Self::start_with("").await
+    }
+
+    /// `extra_flags` are for kube-apiserver.
+    pub async fn start_with(extra_flags: &str) -> Self {
         let (folder, ca, front_proxy_ca) = (
             Folder::default(),
             Authority::new("ca").unwrap(),
@@ -81,7 +86,7 @@ impl Cluster {
             --requestheader-client-ca-file=front-proxy-ca.crt --requestheader-allowed-names=front-proxy-client
             --requestheader-username-headers=X-Remote-User --requestheader-group-headers=X-Remote-Group
             --requestheader-extra-headers-prefix=X-Remote-Extra- --proxy-client-cert-file=front-proxy.crt
-            --proxy-client-key-file=front-proxy.key"
+            --proxy-client-key-file=front-proxy.key {extra_flags}"
         ));
         let admin: Caller = Caller::anonymous(port, &ca.certificate).with_token("token-of-admin");
         let kubeconfig: String =

@@ -19,7 +19,7 @@ pub fn tool(name: &str) -> PathBuf {
 pub fn free_port() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let candidates = std::iter::repeat_with(|| {
-        20_000 + (std::process::id() * 500 + NEXT.fetch_add(1, Ordering::Relaxed)) % 12_000
+        20_000 + (std::process::id() * 997 + NEXT.fetch_add(1, Ordering::Relaxed)) % 12_000
     });
     candidates
         .map(|port| port as u16)
@@ -115,6 +115,12 @@ impl Drop for Process {
 pub async fn run(command: &mut Command) -> Result<String, String> {
     let mut process = Process::start(command);
     if process.wait().await.success() { Ok(process.log()) } else { Err(process.log()) }
+}
+
+/// Runs our binary, and returns its exit code and all that it printed.
+pub async fn fleet_metrics(arguments: &str) -> (i32, String) {
+    let mut process = Process::start(Command::new(BINARY).args(arguments.split_whitespace()));
+    (process.wait().await.code().unwrap(), squeeze(&process.log()))
 }
 
 /// Runs kubectl with an empty cache, and with runs of blanks in its output reduced to one.

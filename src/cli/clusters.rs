@@ -1,0 +1,67 @@
+//! `fleet-metrics clusters`: each member's state, and why it is absent or failing.
+
+use anyhow::Context;
+use serde::Deserialize;
+
+use super::backend::BackendFlags;
+use super::flags::ServeFlags;
+use super::terminal::{say, say_json, say_safely, table};
+use crate::fleet::report::{ClusterReport, FleetReport};
+use crate::model::scope::Scope;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct ClustersFlags {
+    /// Print the API's answer instead of a table
+    #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
+    output: Option<String>,
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<()> {
+    let (backend, _) = flags.backend.open(defaults, Scope::default()).await?;
+    let answer = backend.get("/apis/metrics.k8s.io/v1beta1/clusters").await?;
+    if flags.output.is_some() {
+        say_json(&answer);
+        return Ok(());
+    }
+    let report =
+        FleetReport::deserialize(&answer).context("the answer is not a list of clusters")?;
+    let headers =
+        ["NAME", "INVENTORY", "STATE", "PODS", "NODES", "APIS", "DATA AGE", "LATENCY", "REASON"]
+            .map(str::to_owned)
+            .into();
+    say(table(
+        &[headers]
+            .into_iter()
+            .chain(report.items.into_iter().map(row))
+            .collect::<Vec<Vec<String>>>(),
+    ));
+    for inventory in report.inventories {
+        inventory
+            .problem
+            .into_iter()
+            .for_each(|problem| say_safely(&format!("Inventory {}: {problem}", inventory.name)));
+    }
+    Ok(())
+}
+
+fn row(cluster: ClusterReport) -> Vec<String> {
+    // metrics.k8s.io/v1beta1 becomes "metrics", and custom.metrics.k8s.io/v1beta2 "custom".
+    let apis: Vec<&str> = cluster.apis.iter().filter_map(|api| api.split('.').next()).collect();
+    let cells: [Option<String>; 8] = [
+        Some(cluster.name),
+        Some(cluster.inventory),
+        Some(format!("{:?}", cluster.state)),
+        cluster.pods.map(|count| count.to_string()),
+        cluster.nodes.map(|count| count.to_string()),
+        (!apis.is_empty()).then(|| apis.join(",")),
+        cluster.data_age_seconds.map(|age| format!("{age:.0}s")),
+        cluster.latency_seconds.map(|latency| format!("{:.0}ms", latency * 1000.0)),
+    ];
+    cells
+        .into_iter()
+        .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
+        .chain(cluster.reason)
+        .collect()
+}

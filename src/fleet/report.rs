@@ -1,0 +1,100 @@
+//! The state of every listed cluster, for people and for monitoring.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fleet, Listed};
+use crate::member::Member;
+use crate::model::query::{Api, Kind};
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct FleetReport {
+    pub items: Vec<ClusterReport>,
+    pub inventories: Vec<InventoryReport>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct InventoryReport {
+    pub name: String,
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+pub enum ClusterState {
+    /// Left out because its inventory says so.
+    #[default]
+    NotReady,
+    Starting,
+    Ready,
+    Failing,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterReport {
+    pub name: String,
+    pub inventory: String,
+    pub state: ClusterState,
+    pub reason: Option<String>,
+    /// Known only where the whole cluster is watched.
+    pub pods: Option<usize>,
+    pub nodes: Option<usize>,
+    pub apis: Vec<String>,
+    /// Since its newest metrics were asked for. It grows while nobody asks.
+    pub data_age_seconds: Option<f64>,
+    pub latency_seconds: Option<f64>,
+}
+
+impl Fleet {
+    pub fn report(&self) -> FleetReport {
+        let roster = self.roster.load();
+        let items = roster.listed.iter().map(|Listed { name, inventory, member }| {
+            let report: ClusterReport = match member {
+                Ok(member) => describe(member, &roster.members),
+                Err(reason) => {
+                    ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
+                }
+            };
+            ClusterReport { name: name.clone(), inventory: (*inventory).to_owned(), ..report }
+        });
+        let inventories = self.inventories.iter().map(|name| InventoryReport {
+            name: (*name).to_owned(),
+            problem: roster.problems.get(name).map(ToString::to_string),
+        });
+        FleetReport { items: items.collect(), inventories: inventories.collect() }
+    }
+}
+
+fn describe(member: &Member, all: &[std::sync::Arc<Member>]) -> ClusterReport {
+    let (health, catalog, identity) = (member.health(), member.catalog(), member.identity());
+    let served = Api::ALL
+        .into_iter()
+        .filter_map(|api| Some(format!("{}/{}", api.group(), catalog.as_ref()?.version(api)?)));
+    let apis: Vec<String> = served.collect();
+    let twin = || {
+        all.iter()
+            .take_while(|other| other.name() != member.name())
+            .find(|other| other.identity().is_same(identity))
+    };
+    let (state, reason): (ClusterState, Option<String>) = match health.problem {
+        Some(problem) => (ClusterState::Failing, Some(problem)),
+        None if !member.is_settled() => (ClusterState::Starting, None),
+        None if !apis.iter().any(|api| api.starts_with(Api::Resource.group())) => (
+            ClusterState::Ready,
+            Some("it does not serve metrics.k8s.io; install metrics-server there".to_owned()),
+        ),
+        None => (
+            ClusterState::Ready,
+            twin().map(|twin| format!("the same cluster as {}; counted once", twin.name())),
+        ),
+    };
+    ClusterReport {
+        state,
+        reason,
+        pods: member.index_of(Kind::Pod).total(),
+        nodes: member.index_of(Kind::Node).total(),
+        apis,
+        data_age_seconds: health.data_age.map(|age| age.as_secs_f64()),
+        latency_seconds: health.latency.map(|latency| latency.as_secs_f64()),
+        ..ClusterReport::default()
+    }
+}
