@@ -7,7 +7,7 @@ test: tools
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo test --locked -- --test-threads=4
 
-# Optional: SCENARIOS="standard large shapes soak", PEER=/path/to/karmada-metrics-adapter
+# Optional: SCENARIOS="standard large shapes scraping soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools
 	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
 

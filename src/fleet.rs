@@ -130,6 +130,20 @@ impl Fleet {
                 }
             }
         }
+        if api == Api::Custom {
+            let (config, roster) = (self.config(), self.roster.load());
+            for name in roster
+                .members
+                .iter()
+                .flat_map(|member| member.scraped_names())
+                .filter(|name| config.keeps_scraped(name))
+            {
+                names.extend(
+                    [("pods", true), ("services", true), ("namespaces", false)]
+                        .map(|(resource, namespaced)| (format!("{resource}/{name}"), namespaced)),
+                );
+            }
+        }
         names
     }
 

@@ -10,6 +10,8 @@ mod gate;
 mod health;
 mod identity;
 pub mod index;
+mod indexing;
+pub mod scrape;
 mod watch;
 
 use std::sync::Arc;
@@ -30,10 +32,11 @@ use budget::{Budget, Priority};
 use bypass::{Bypass, MEMBER_READ_HEADER, MetricsServer};
 use cache::{Cache, Lookup, Plan};
 use discovery::{Catalog, Discovery};
-pub use fetch::{CustomValues, ExternalValues, Readings, Usage};
+pub use fetch::{CustomValues, ExternalValues, Gap, Readings, Usage};
 use health::{Health, HealthReport};
 pub use identity::Identity;
 use index::{Census, Index};
+use scrape::{ScrapeSettings, Scraper};
 
 /// Asks for names and labels alone, from servers that can leave out the rest.
 pub const METADATA_LIST: &str =
@@ -52,6 +55,7 @@ pub struct Settings {
     pub cache_entries: AtomicUsize,
     pub cache_hits: AtomicU64,
     pub cache_misses: AtomicU64,
+    pub scrape: ScrapeSettings,
     /// `None` without a control plane.
     pub metrics_server: Option<MetricsServer>,
 }
@@ -79,6 +83,7 @@ pub struct Link {
     identity: Mutex<Identity>,
     client: Client,
     bypass: Bypass,
+    scraper: Scraper,
     budget: Budget,
     health: Health,
     discovery: Discovery,
@@ -141,6 +146,7 @@ impl Member {
             identity: Mutex::default(),
             client: Client::new(Err(&String::new())),
             bypass: Bypass::default(),
+            scraper: Scraper::default(),
             budget: Budget::new(settings.qps, settings.burst),
             settings,
             health: Health::new(name),
@@ -156,7 +162,7 @@ impl Member {
             if link.scope.is_lazy {
                 link.index(kind).watch_by_namespace();
             } else {
-                link.spawn(watch::follow_cluster(link.clone(), kind));
+                link.spawn(indexing::follow_cluster(link.clone(), kind));
             }
         }
         link.spawn(sweep(link.clone(), caches.clone()));
@@ -169,6 +175,11 @@ impl Member {
 
     pub fn scope(&self) -> &Scope {
         &self.link.scope
+    }
+
+    /// The metric names that have been seen on its scraped pods.
+    pub fn scraped_names(&self) -> Vec<String> {
+        self.link.scraper.names()
     }
 
     pub fn health(&self) -> HealthReport {
@@ -215,7 +226,7 @@ impl Member {
         let count = |kind: Kind, namespace: Option<&str>| {
             let census: Census = self.index_of(kind).census(namespace, &query.pick, now);
             if let Some(namespace) = namespace.filter(|_| census.needs_watch) {
-                watch::start_namespace(&self.link, namespace, now);
+                indexing::start_namespace(&self.link, namespace, now);
             }
             census
         };

@@ -1,6 +1,7 @@
 //! Quantities, selectors, queries and metric values. Nothing here does I/O.
 
 pub mod duration;
+pub mod exposition;
 pub mod field_selector;
 pub mod labels;
 pub mod protobuf;

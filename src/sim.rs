@@ -3,6 +3,7 @@
 
 mod api;
 mod core;
+mod exporters;
 mod fault;
 mod listener;
 mod metrics;

@@ -76,7 +76,7 @@ pub fn pod(namespace: &str, name: &str, labels: Labels) -> Workload {
         cpu_nanos: value,
         memory_kib: value % 900_000 + 10_001,
         metrics: vec![("qps", value as i64)],
-        has_sidecar: false,
+        ..Workload::default()
     }
 }
 

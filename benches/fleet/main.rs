@@ -13,6 +13,7 @@ mod harness;
 mod layout;
 mod load;
 mod scale;
+mod scraping;
 mod standard;
 mod subject;
 
@@ -29,7 +30,7 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["standard", "large", "shapes"])]
+    #[arg(default_values = ["standard", "large", "shapes", "scraping"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
@@ -44,6 +45,7 @@ enum Scenario {
     Standard,
     Large,
     Shapes,
+    Scraping,
     Soak,
     /// A minute at saturation, to compare two builds of ours
     Quick,
@@ -64,6 +66,7 @@ async fn main() {
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,
                 Scenario::Quick => standard::quick(peer).await,
+                Scenario::Scraping => scraping::run().await,
                 Scenario::Soak => scale::soak().await,
             }
         };

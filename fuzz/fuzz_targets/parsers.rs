@@ -2,6 +2,7 @@
 #![no_main]
 
 use fleet_metrics::member::decode::{usage::UsageDecoder, values};
+use fleet_metrics::member::scrape::{families::Families, kubelet::KubeletSample};
 use fleet_metrics::model::duration::GoDuration;
 use fleet_metrics::model::field_selector::FieldSelector;
 use fleet_metrics::model::protobuf::Append;
@@ -45,6 +46,14 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             body.envelope_head("v1", kind.metrics_kind(), bytes.len());
             usage(kind, &[&body, bytes].concat(), true);
         }
+        10 => {
+            // Two scrapes, split at a form feed.
+            let (before, after) = text.split_once('\x0c').unwrap_or((text, text));
+            if let [Ok(before), Ok(after)] = [before, after].map(|text| Families::read(text, &|_| true)) {
+                after.names().for_each(|name| _ = after.value(name, &Selector::default(), Some((&before, 1.0))));
+            }
+        }
+        11 => drop(KubeletSample::read(text).map(|sample| sample.usage(&[&sample], "", "").is_some())),
         _ => {}
     }
 });

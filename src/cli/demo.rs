@@ -8,15 +8,22 @@ use serde_json::Value;
 use super::flags::ServeFlags;
 use super::serve::Signals;
 use super::standalone;
-use super::terminal::{say, table};
-use crate::client::Client;
+use super::terminal::say;
+use super::top;
 use crate::client::reply::Limits;
+use crate::client::{Client, JSON};
 use crate::inventory::Inventory;
 use crate::sim::SimMember;
 use crate::sim::world::{Workload, World};
 
+const PODS: &str = "/apis/metrics.k8s.io/v1beta1/pods";
 const OBJECT_METRIC: &str =
     "/apis/custom.metrics.k8s.io/v1beta2/namespaces/shop/services/web/requests_per_second";
+
+/// It has no metrics API, so its kubelet and its pods are scraped.
+const BARE_MEMBER: &str = "edge";
+const POD_METRIC: &str =
+    "/apis/custom.metrics.k8s.io/v1beta2/namespaces/shop/pods/*/requests_per_second";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DemoFlags {
@@ -27,23 +34,23 @@ pub struct DemoFlags {
 
 /// A small shop whose load grows with `size`.
 fn shop(cluster: &str, size: u64) -> World {
-    let mut world = World::default();
-    world.put_node(
-        &format!("{cluster}-node"),
-        Workload::new(&[], 500 + 420 * size, 3_000 + 1_700 * size),
-    );
+    let (mut world, node) = (World::default(), format!("{cluster}-node"));
+    if cluster == BARE_MEMBER {
+        world.apis.clear();
+    }
+    world.put_node(&node, Workload::new(&[], 500 + 420 * size, 3_000 + 1_700 * size));
     for replica in 1..=size {
         let pod = Workload::new(&[("app", "web")], 90 * size + 7 * replica, 120 + 11 * replica);
         world.put_pod(
             "shop",
             &format!("web-{cluster}-{replica}"),
-            pod.with_metric("requests_per_second", 20),
+            pod.with_metric("requests_per_second", 20).on(&node),
         );
     }
     world.put_pod(
         "shop",
         "db-0",
-        Workload::new(&[("app", "db")], 150 + 40 * size, 900 + 64 * size),
+        Workload::new(&[("app", "db")], 150 + 40 * size, 900 + 64 * size).on(&node),
     );
     world.set_series("shop/services/web/requests_per_second", &[], 20 * size as i64);
     world.set_series("shop/queue_length", &[("queue", "orders")], 42);
@@ -52,7 +59,7 @@ fn shop(cluster: &str, size: u64) -> World {
 
 pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> {
     let signals = Signals::new()?;
-    let sizes = [("asia", 1), ("europe", 3), ("us", 2)].into_iter();
+    let sizes = [("asia", 1), (BARE_MEMBER, 1), ("europe", 3), ("us", 2)].into_iter();
     let members = sizes
         .map(|(name, size)| SimMember::start(name, shop(name, size), Duration::from_millis(20)));
     let members: Vec<SimMember> = members.collect::<anyhow::Result<_>>()?;
@@ -61,42 +68,35 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
         members.iter().map(|member| (member.name.clone(), member.access())),
     );
     serve.serving.write_kubeconfig = flags.write_kubeconfig;
+    let scraping = &mut serve.members;
+    (scraping.scrape_kubelets, scraping.scrape_pods) = (true, true);
+    // Short, so that the first rates are there at once.
+    (scraping.scrape_interval, scraping.max_age) = (Duration::from_secs(1), Duration::from_secs(1));
     let (server, access) = standalone::start(&serve, vec![inventory])?;
     server.fleet.until_ready().await;
 
     let client = Client::new(Ok(&access));
-    let get = async |path: &str, accept: &str| {
-        client.get(path, accept, Limits::CONTROL_PLANE).await?.json::<Value>().await
+    let get = async |path: &str| {
+        client.get(path, JSON, Limits::CONTROL_PLANE).await?.json::<Value>().await
     };
-    let pods: Value = get(
-        "/apis/metrics.k8s.io/v1beta1/namespaces/shop/pods",
-        "application/json;as=Table;g=meta.k8s.io;v=v1",
-    )
-    .await?;
-    let texts = |cells: &Value| {
-        cells
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|cell| cell.as_str().unwrap_or_default().to_owned())
-            .collect()
-    };
-    let mut rows: Vec<Vec<String>> =
-        vec![["POD", "CPU", "MEMORY", "WINDOW", "CLUSTER"].map(str::to_owned).into()];
-    rows.extend(pods["rows"].as_array().into_iter().flatten().map(|row| texts(&row["cells"])));
+    // A rate needs two scrapes, and the first starts with the first question.
+    let _ = tokio::join!(get(PODS), get(POD_METRIC));
+    tokio::time::sleep(Duration::from_millis(2_500)).await;
+    let usage: String = top::overview(get(PODS).await?)?;
+    say(format!("{} simulated clusters answer as one at {}.", members.len(), access.server));
     say(format!(
-        "{} simulated clusters answer as one at {}\n\n{}\n",
-        members.len(),
-        access.server,
-        table(&rows)
+        "{BARE_MEMBER} has no metrics API; its kubelet and its pods are scraped.\n\n{usage}\n"
     ));
-    let merged: Value = get(OBJECT_METRIC, crate::client::JSON).await?;
+    let merged: Value = get(OBJECT_METRIC).await?;
     say(format!(
         "Service web, added over the clusters: {} requests a second\n",
         merged["items"][0]["value"].as_str().unwrap_or_default()
     ));
-    let more =
-        ["top pods -n shop -l fleet-metrics/cluster=europe", &format!("get --raw {OBJECT_METRIC}")];
+    let more = [
+        "top pods -n shop -l fleet-metrics/cluster=europe",
+        &format!("get --raw {OBJECT_METRIC}"),
+        &format!("get --raw '{POD_METRIC}'"),
+    ];
     standalone::suggest_commands(&serve.serving.write_kubeconfig, &more);
     server.run_until_stopped(signals).await;
     Ok(())

@@ -10,6 +10,7 @@ use super::inventories::InventoryFlags;
 use super::logging::LoggingFlags;
 use crate::member::Settings;
 use crate::member::bypass::MetricsServer;
+use crate::member::scrape::{NameFilter, ScrapeSettings};
 use crate::model::duration::parse_duration;
 use crate::server::auth::trust::TrustFlags;
 
@@ -56,10 +57,19 @@ pub struct MemberFlags {
     /// Requests to each member that may be sent at once
     #[arg(long, value_name = "COUNT", default_value_t = 60)]
     cluster_api_burst: u32,
+    /// In members without metrics.k8s.io, read the kubelets instead
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    pub scrape_kubelets: bool,
+    /// In members without custom.metrics.k8s.io, read pods annotated prometheus.io/scrape instead
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    pub scrape_pods: bool,
+    /// How often a pod or node is scraped while it is being asked about
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_interval)]
+    pub scrape_interval: Duration,
 }
 
 impl MemberFlags {
-    pub fn settings(&self, metrics_server: Option<MetricsServer>) -> Settings {
+    pub fn settings(&self, metrics_server: Option<MetricsServer>, keeps: NameFilter) -> Settings {
         Settings {
             max_age: self.max_age,
             max_stale: self.max_stale,
@@ -70,6 +80,12 @@ impl MemberFlags {
             cache_hits: 0.into(),
             cache_misses: 0.into(),
             metrics_server,
+            scrape: ScrapeSettings {
+                kubelets: self.scrape_kubelets,
+                pods: self.scrape_pods,
+                interval: self.scrape_interval,
+                keeps,
+            },
         }
     }
 }
@@ -153,10 +169,20 @@ pub struct ReviewFlags {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(60);
-    Some(parse_duration(text)?)
-        .filter(|timeout| allowed.contains(timeout))
-        .ok_or_else(|| "must be between 10ms and 60s".to_owned())
+    parse_between(text, "10ms", "60s")
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    parse_between(text, "1s", "10m")
+}
+
+fn parse_between(text: &str, shortest: &str, longest: &str) -> Result<Duration, String> {
+    let (duration, allowed) =
+        (parse_duration(text)?, parse_duration(shortest)?..=parse_duration(longest)?);
+    allowed
+        .contains(&duration)
+        .then_some(duration)
+        .ok_or_else(|| format!("must be between {shortest} and {longest}"))
 }
 
 fn parse_rate(text: &str) -> Result<f64, String> {

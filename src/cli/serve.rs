@@ -114,7 +114,9 @@ pub fn start_fleet(
             .with_context(|| path.display().to_string()),
         None => Ok(Arc::default()),
     })?;
-    Ok(Fleet::start(inventories, flags.members.settings(metrics_server), config))
+    let current: watch::Receiver<Arc<Config>> = config.clone();
+    let keeps = Arc::new(move |metric: &str| current.borrow().keeps_scraped(metric));
+    Ok(Fleet::start(inventories, flags.members.settings(metrics_server, keeps), config))
 }
 
 fn serving_certificate(flags: &ServingFlags) -> anyhow::Result<Certificate> {

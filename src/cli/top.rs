@@ -132,12 +132,7 @@ impl TopFlags {
 
     async fn show(&self, backend: &Backend, path: &str) -> anyhow::Result<()> {
         let mut list: Value = backend.get(path).await?;
-        let mut items: Vec<(Amounts, Value)> = Vec::new();
-        for item in list["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-            let parts: Vec<(&str, Amounts)> = parts(&item)
-                .with_context(|| format!("the usage of {} is malformed", name_of(&item)))?;
-            items.push((parts.iter().fold([0; 2], |sum, (_, amounts)| add(sum, *amounts)), item));
-        }
+        let mut items: Vec<(Amounts, Value)> = take_items(&mut list)?;
         ensure!(
             self.name.is_none() || !items.is_empty(),
             "no member has metrics for {:?}",
@@ -152,17 +147,59 @@ impl TopFlags {
         } else if items.is_empty() {
             say_safely("No metrics found.");
         } else {
-            say(self.tables(&items));
+            let shows_namespace: bool = self.all_namespaces && self.subject == Subject::Pods;
+            say(Layout {
+                subject: self.subject,
+                shows_namespace,
+                containers: self.containers,
+                no_headers: self.no_headers,
+            }
+            .tables(&items));
         }
         Ok(())
     }
+}
 
+/// Each item of a list, with its total usage.
+fn take_items(list: &mut Value) -> anyhow::Result<Vec<(Amounts, Value)>> {
+    let with_total = |item: Value| {
+        let parts: Vec<(&str, Amounts)> = parts(&item)
+            .with_context(|| format!("the usage of {} is malformed", name_of(&item)))?;
+        Ok((parts.iter().fold([0; 2], |sum, (_, amounts)| add(sum, *amounts)), item))
+    };
+    list["items"]
+        .as_array_mut()
+        .map(std::mem::take)
+        .unwrap_or_default()
+        .into_iter()
+        .map(with_total)
+        .collect()
+}
+
+/// What `top pods -A` prints for this list.
+pub fn overview(mut list: Value) -> anyhow::Result<String> {
+    Ok(Layout {
+        subject: Subject::Pods,
+        shows_namespace: true,
+        containers: false,
+        no_headers: false,
+    }
+    .tables(&take_items(&mut list)?))
+}
+
+struct Layout {
+    subject: Subject,
+    shows_namespace: bool,
+    containers: bool,
+    no_headers: bool,
+}
+
+impl Layout {
     fn tables(&self, items: &[(Amounts, Value)]) -> String {
-        let shows_namespace: bool = self.all_namespaces && self.subject == Subject::Pods;
         let row = |[cluster, namespace, name, container]: [&str; 4], usage: [String; 2]| {
             let names = [
                 Some(cluster),
-                shows_namespace.then_some(namespace),
+                self.shows_namespace.then_some(namespace),
                 Some(name),
                 self.containers.then_some(container),
             ];

@@ -23,6 +23,8 @@ pub enum Failure {
     Status { code: u16, message: String },
     #[error("reply larger than {} MiB", .0 >> 20)]
     TooLarge(usize),
+    #[error("more than {1} {0}")]
+    PastLimit(&'static str, usize),
     #[error("invalid reply: {0}")]
     Invalid(String),
     #[error("the reading is not a number")]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::model::query::{Kind, Query, Series};
 use crate::model::text::{decode_file, printable};
-use crate::model::value::Merge;
+use crate::model::value::{Merge, ValueContext};
 
 const API_VERSION: &str = "fleet-metrics/v1";
 
@@ -17,6 +17,14 @@ pub struct Config {
     api_version: (),
     rules: Option<Vec<Rule>>,
     namesakes: Option<NamesakeSettings>,
+    scrape: Option<ScrapeLimits>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct ScrapeLimits {
+    /// Patterns of the names to keep.
+    metrics: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -52,6 +60,13 @@ pub enum Namesakes {
 pub struct Policy {
     pub merge: Merge,
     pub allows_partial: bool,
+    is_by_rule: bool,
+}
+
+impl Policy {
+    pub fn merge_for(self, context: &ValueContext) -> Merge {
+        if context.is_mean && !self.is_by_rule { Merge::Mean } else { self.merge }
+    }
 }
 
 impl Config {
@@ -71,6 +86,12 @@ impl Config {
         if kind == Kind::Pod { settings.pods } else { settings.nodes }
     }
 
+    pub fn keeps_scraped(&self, metric: &str) -> bool {
+        self.scrape.as_ref().is_none_or(|limits| {
+            limits.metrics.iter().any(|pattern| matches_pattern(pattern, metric))
+        })
+    }
+
     /// The first rule that matches the metric decides.
     pub fn policy(&self, query: &Query) -> Policy {
         let (metric, usual): (&str, Merge) = match &query.series {
@@ -86,6 +107,7 @@ impl Config {
         Policy {
             merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
             allows_partial: rule.is_some_and(|rule| rule.allow_partial),
+            is_by_rule: rule.is_some_and(|rule| rule.merge.is_some()),
         }
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fleet, Listed};
 use crate::member::Member;
+use crate::member::scrape::ScrapeSettings;
 use crate::model::query::{Api, Kind};
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -49,7 +50,7 @@ impl Fleet {
         let roster = self.roster.load();
         let items = roster.listed.iter().map(|Listed { name, inventory, member }| {
             let report: ClusterReport = match member {
-                Ok(member) => describe(member, &roster.members),
+                Ok(member) => describe(member, &roster.members, &self.settings.scrape),
                 Err(reason) => {
                     ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
                 }
@@ -64,11 +65,17 @@ impl Fleet {
     }
 }
 
-fn describe(member: &Member, all: &[std::sync::Arc<Member>]) -> ClusterReport {
+fn describe(
+    member: &Member,
+    all: &[std::sync::Arc<Member>],
+    scrape: &ScrapeSettings,
+) -> ClusterReport {
     let (health, catalog, identity) = (member.health(), member.catalog(), member.identity());
-    let served = Api::ALL
-        .into_iter()
-        .filter_map(|api| Some(format!("{}/{}", api.group(), catalog.as_ref()?.version(api)?)));
+    let served = Api::ALL.into_iter().filter_map(|api| {
+        let version: &str =
+            catalog.as_ref()?.version(api).or(scrape.stands_in_for(api).then_some("scraped"))?;
+        Some(format!("{}/{version}", api.group()))
+    });
     let apis: Vec<String> = served.collect();
     let twin = || {
         all.iter()
@@ -80,7 +87,7 @@ fn describe(member: &Member, all: &[std::sync::Arc<Member>]) -> ClusterReport {
         None if !member.is_settled() => (ClusterState::Starting, None),
         None if !apis.iter().any(|api| api.starts_with(Api::Resource.group())) => (
             ClusterState::Ready,
-            Some("it does not serve metrics.k8s.io; install metrics-server there".to_owned()),
+            Some("it does not serve metrics.k8s.io; install metrics-server there, or use --scrape-kubelets".to_owned()),
         ),
         None => (
             ClusterState::Ready,

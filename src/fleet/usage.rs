@@ -8,12 +8,10 @@ use tokio::time::Instant;
 use super::config::Namesakes;
 use super::delegates::Delegation;
 use super::gather::Share;
-use super::warnings::{Effect, Troubles};
+use super::warnings::Troubles;
 use super::{Answer, Fleet, QueryError, Question, namesakes};
-use crate::client::failure::Failure;
 use crate::member::Usage;
 use crate::model::field_selector::FieldSelector;
-use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
 use crate::model::selector::{ClusterFilter, Selector};
 use crate::model::usage::{BodyWriter, Sample, UsageSet, UsageSetBuilder};
@@ -168,18 +166,7 @@ impl Fleet {
     ) -> Vec<Share<Usage>> {
         let (shares, query) = (self.gather::<Usage>(question, troubles).await, &question.query);
         for Share { member, view } in &shares {
-            let is_asked_for = |(namespace, name, labels): &(String, String, Labels)| {
-                query.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
-                    && (!view.is_wider || query.pick.admits(name, labels))
-            };
-            if view.readings.unreadable.iter().any(is_asked_for) {
-                troubles.add(
-                    member.name(),
-                    Failure::NotANumber.summary(),
-                    Effect::Incomplete,
-                    true,
-                );
-            }
+            troubles.add_gaps(member.name(), query, view.is_wider, &view.readings.gaps);
         }
         shares
     }

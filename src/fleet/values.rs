@@ -23,9 +23,6 @@ impl Fleet {
         let (query, mut troubles): (&Query, Troubles) = (&question.query, Troubles::default());
         let shares: Vec<Share<CustomValues>> = self.gather(question, &mut troubles).await;
         let policy = self.config().policy(query);
-        if !policy.allows_partial {
-            troubles.require_whole()?;
-        }
         let (delegation, mut proxies): (Option<Delegation>, Vec<CustomValue>) =
             (self.delegation(query), Vec::new());
         if let Some(delegation) = &delegation {
@@ -44,11 +41,14 @@ impl Fleet {
             );
         }
         values.extend(&proxies);
+        if !policy.allows_partial {
+            troubles.require_whole()?;
+        }
         // The sort is stable, so namesakes stay in member order.
         values.sort_by(|a, b| a.name.cmp(&b.name));
         let merge = |namesakes: &[&CustomValue]| {
             let reading = policy
-                .merge
+                .merge_for(&namesakes[0].context)
                 .apply(namesakes[0].reading, namesakes[1..].iter().map(|v| v.reading))?;
             Ok(CustomValue { reading, ..namesakes[0].clone() })
         };
@@ -160,6 +160,7 @@ fn select<'a>(
     share: &'a Share<CustomValues>,
     troubles: &mut Troubles,
 ) -> Vec<&'a CustomValue> {
+    troubles.add_gaps(share.member.name(), query, share.view.is_wider, &share.view.readings.gaps);
     // Replicas are neighbours and share their labels, so one verdict serves a whole run.
     let mut last_verdict: Option<(&Labels, bool)> = None;
     let is_wanted = |value: &&'a CustomValue| match (&query.pick, &value.labels) {

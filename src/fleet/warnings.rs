@@ -1,9 +1,11 @@
 //! Decides what members' failures mean for an answer, and puts them into few words.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Answer, QueryError};
+use crate::member::Gap;
+use crate::model::query::Query;
 use crate::model::text::printable;
 
 /// With these, the warnings of one answer stay under 4 KiB however many members fail.
@@ -56,6 +58,25 @@ impl Troubles {
     pub fn add(&mut self, member: &str, cause: String, effect: Effect, is_concerned: bool) {
         self.lacks_concerned |= is_concerned && effect <= Effect::LeftOut;
         self.troubles.push(Trouble { member: member.to_owned(), cause, effect });
+    }
+
+    /// Adds the gaps that bear on `query`. `is_wider` says that they come from a wider one.
+    pub fn add_gaps(&mut self, member: &str, query: &Query, is_wider: bool, gaps: &[Gap]) {
+        let missing: Effect =
+            if query.kind().is_some() { Effect::Incomplete } else { Effect::ShareMissing };
+        for Gap { namespace, name, labels, flaw } in gaps {
+            if !is_wider
+                || query.namespace.as_ref().is_none_or(|asked| asked == namespace)
+                    && query.pick.admits(name, labels)
+            {
+                self.add(
+                    member,
+                    flaw.cause.clone(),
+                    flaw.stale_for.map_or(missing, Effect::Stale),
+                    true,
+                );
+            }
+        }
     }
 
     pub fn note(&mut self, warning: String) {
@@ -138,10 +159,13 @@ impl Troubles {
                 printable(cause, MAX_CAUSE_LENGTH)
             ));
         }
-        let others: Vec<&str> =
+        let others: BTreeSet<&str> =
             groups.values().skip(MAX_CAUSES).flat_map(|(members, _)| members).copied().collect();
         if !others.is_empty() {
-            lines.push(format!("{} failing for other reasons", name_members(&others)));
+            lines.push(format!(
+                "{} failing for other reasons",
+                name_members(&Vec::from_iter(others))
+            ));
         }
         lines
     }

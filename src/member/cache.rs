@@ -164,7 +164,7 @@ impl<T: Readings> Cache<T> {
         &self,
         link: &Arc<Link>,
         plan: &Plan,
-        census: Census,
+        mut census: Census,
         now: Instant,
     ) -> Lookup<T> {
         let settings = &link.settings;
@@ -174,7 +174,11 @@ impl<T: Readings> Cache<T> {
             }
             Some(Ok(catalog)) if catalog.version(T::API).is_none() => {
                 link.discovery.doubt();
-                return Lookup::Ready(Outcome { view: None, failure: None });
+                if !settings.scrape.stands_in_for(T::API) {
+                    return Lookup::Ready(Outcome { view: None, failure: None });
+                }
+                // A wider unit would scrape pods that nobody asked about.
+                census.coverage = Coverage::Unknown;
             }
             _ => {}
         }
@@ -354,5 +358,50 @@ fn evict_oldest<T: Readings>(entries: &mut HashMap<Unit, Entry<T>>) {
     let cutoff: (Instant, u64) = *ages.select_nth_unstable((entries.len() - 1) / 4).1;
     for (_, entry) in entries.extract_if(|unit, entry| (entry.last_used, unit.hash) <= cutoff) {
         entry.slot.retire();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::member::scrape::ScrapeSettings;
+    use crate::member::{Member, Settings};
+    use crate::model::query::{Kind, Series};
+
+    #[tokio::test]
+    async fn endless_distinct_selectors_stay_within_the_bound() {
+        const ROOM: usize = 1_000;
+        let settings = Arc::new(Settings {
+            max_age: Duration::from_secs(10),
+            max_stale: Duration::from_secs(60),
+            member_timeout: Duration::from_secs(2),
+            qps: 40.0,
+            burst: 60,
+            // As if other members held all the rest.
+            cache_entries: (MAX_FLEET_ENTRIES - ROOM).into(),
+            cache_hits: 0.into(),
+            cache_misses: 0.into(),
+            scrape: ScrapeSettings {
+                kubelets: false,
+                pods: false,
+                interval: Duration::MAX,
+                keeps: Arc::new(|_| true),
+            },
+            metrics_server: None,
+        });
+        let member = Member::start("m", Err(&String::new()), Default::default(), settings.clone());
+        let cache = &member.caches.usage;
+        let use_selector = |selector: &str| {
+            let (pick, now) = (Pick::Matching(selector.parse().unwrap()), Instant::now());
+            let plan =
+                Plan::new(Query { series: Series::Usage(Kind::Pod), namespace: None, pick }, now);
+            cache.entry(&mut cache.entries.lock(), &member.link, &plan, 0, now).slot.clone()
+        };
+        let steady = use_selector("app=steady");
+        for number in 0..20 * ROOM {
+            use_selector(&format!("app=flood-{number}"));
+            assert!(Arc::ptr_eq(&steady, &use_selector("app=steady")), "what is in use stays");
+            assert!(settings.cache_entries.load(Ordering::Relaxed) <= MAX_FLEET_ENTRIES);
+        }
     }
 }

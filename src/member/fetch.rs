@@ -2,14 +2,16 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::bypass::{self, LOOP_DETECTED};
 use super::cache::{Cache, Progress};
-use super::decode::usage::{Unreadable, UsageDecoder};
-use super::{Caches, Link, decode};
+use super::decode::usage::UsageDecoder;
+use super::{Caches, Link, decode, scrape};
 use crate::client::failure::Failure;
 use crate::client::reply::Reply;
 use crate::client::{Client, JSON};
+use crate::model::labels::Labels;
 use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::Selector;
 use crate::model::text::url_escaped;
@@ -23,6 +25,13 @@ pub trait Readings: Default + Send + Sync + 'static {
 
     fn cache(caches: &Caches) -> &Cache<Self>;
     fn decode(link: &Link, query: &Query, body: &[u8], is_protobuf: bool) -> Result<Self, Failure>;
+    /// The same readings from scrapes, for a member that does not serve the API.
+    fn scrape(
+        _link: &Arc<Link>,
+        _query: &Query,
+    ) -> impl Future<Output = Result<Self, Failure>> + Send {
+        std::future::ready(Ok(Self::default()))
+    }
     fn is_empty(&self) -> bool;
     /// Roughly the bytes held.
     fn weight(&self) -> usize;
@@ -30,17 +39,57 @@ pub trait Readings: Default + Send + Sync + 'static {
     fn has_labels(&self) -> bool;
 }
 
+/// Why a reading is missing or old, when the rest of its member's are good.
+#[derive(Clone, Debug)]
+pub struct Flaw {
+    pub cause: String,
+    /// Set if an old reading is used instead.
+    pub stale_for: Option<Duration>,
+}
+
+impl Flaw {
+    pub fn missing(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), stale_for: None }
+    }
+
+    /// Names the pod or node at fault.
+    pub fn of(self, culprit: &str) -> Self {
+        Self { cause: format!("{culprit}: {}", self.cause), ..self }
+    }
+}
+
+/// An object whose reading is flawed.
+#[derive(Clone, Debug)]
+pub struct Gap {
+    pub namespace: String,
+    pub name: String,
+    pub labels: Labels,
+    pub flaw: Flaw,
+}
+
+impl Gap {
+    pub fn new(namespace: &str, name: &str, labels: &Labels, flaw: Flaw) -> Self {
+        Self {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            labels: labels.clone(),
+            flaw,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Usage {
     pub set: Arc<UsageSet>,
-    pub unreadable: Unreadable,
-    lacks_labels: bool,
+    pub gaps: Vec<Gap>,
+    pub(super) lacks_labels: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct CustomValues {
     /// Sorted by name. A pod's or node's value may be an adapter's NaN.
     pub values: Vec<CustomValue>,
+    pub gaps: Vec<Gap>,
     lacks_labels: bool,
 }
 
@@ -57,6 +106,10 @@ impl Readings for Usage {
         &caches.usage
     }
 
+    async fn scrape(link: &Arc<Link>, query: &Query) -> Result<Self, Failure> {
+        scrape::usage(link, query).await
+    }
+
     fn decode(link: &Link, query: &Query, body: &[u8], is_protobuf: bool) -> Result<Self, Failure> {
         let kind: Kind = query.kind().unwrap_or(Kind::Pod);
         let lacks_labels = std::cell::Cell::new(false);
@@ -67,8 +120,8 @@ impl Readings for Usage {
             lacks_labels.set(lacks_labels.get() || known.is_none());
             known.flatten()
         };
-        let (set, unreadable) = UsageDecoder::new(kind, &labels_of).decode(body, is_protobuf)?;
-        Ok(Self { set: Arc::new(set), unreadable, lacks_labels: lacks_labels.get() })
+        let (set, gaps) = UsageDecoder::new(kind, &labels_of).decode(body, is_protobuf)?;
+        Ok(Self { set: Arc::new(set), gaps, lacks_labels: lacks_labels.get() })
     }
 
     fn is_empty(&self) -> bool {
@@ -91,6 +144,10 @@ impl Readings for CustomValues {
         &caches.custom
     }
 
+    async fn scrape(link: &Arc<Link>, query: &Query) -> Result<Self, Failure> {
+        scrape::custom_values(link, query).await
+    }
+
     fn decode(link: &Link, query: &Query, body: &[u8], _: bool) -> Result<Self, Failure> {
         let mut values: Vec<CustomValue> = decode::values::custom(body)?;
         if let (Pick::Named(name), [only]) = (&query.pick, &mut values[..]) {
@@ -101,7 +158,7 @@ impl Readings for CustomValues {
             if values.iter().any(|value| value.reading.value.is_adapter_nan()) {
                 return Err(Failure::NotANumber);
             }
-            return Ok(Self { values, lacks_labels: true });
+            return Ok(Self { values, gaps: Vec::new(), lacks_labels: true });
         };
         let namespace: Option<&str> = query.namespace.as_deref();
         let labelled = link.index(kind).if_live(namespace, |objects| {
@@ -109,7 +166,7 @@ impl Readings for CustomValues {
                 value.labels = objects.labels(namespace.unwrap_or_default(), &value.name).cloned();
             }
         });
-        Ok(Self { values, lacks_labels: labelled.is_none() })
+        Ok(Self { values, gaps: Vec::new(), lacks_labels: labelled.is_none() })
     }
 
     fn is_empty(&self) -> bool {
@@ -162,7 +219,11 @@ pub async fn fetch<T: Readings>(
     progress: &Progress,
 ) -> Result<T, Failure> {
     let catalog = link.discovery.first_contact().await?;
-    let Some(version) = catalog.version(T::API) else { return Ok(T::default()) };
+    let stand_in = async || match link.settings.scrape.stands_in_for(T::API) {
+        true => Box::pin(T::scrape(link, query)).await,
+        false => Ok(T::default()),
+    };
+    let Some(version) = catalog.version(T::API) else { return stand_in().await };
     let metric: &str = match &query.series {
         Series::External { metric } => catalog.external_name(metric),
         Series::Custom { metric, .. } => metric,
@@ -188,7 +249,7 @@ pub async fn fetch<T: Readings>(
                 None if T::API == Api::Resource => Box::pin(link.bypass.open(link)).await?,
                 None => None,
             };
-            let Some(direct) = direct else { return Ok(T::default()) };
+            let Some(direct) = direct else { return stand_in().await };
             Box::pin(get(&direct, "v1beta1")).await.map_err(bypass::explain)
         }
         other => other,

@@ -1,28 +1,24 @@
-//! Keeps an index current with a metadata-only list and watch.
+//! Lists and watches one collection of a member's objects.
 //!
 //! kube's watcher buffers without limit and takes five minutes to notice silence, which a bad
 //! member must not be able to cause.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 
+use super::Link;
 use super::budget::Priority;
 use super::discovery::pause_after;
-use super::index::{Index, Objects};
-use super::{Link, METADATA_LIST};
 use crate::client::failure::Failure;
 use crate::client::reply::{Limits, next_chunk};
 use crate::model::labels::Labels;
-use crate::model::query::Kind;
 use crate::model::text::url_escaped;
 use crate::pacing::jittered;
 
-const METADATA: &str =
-    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const PAGE_SIZE: usize = 500;
 const MAX_PAGES: usize = 4_000;
 const MAX_OBJECTS: usize = 2_000_000;
@@ -36,26 +32,38 @@ const OVERDUE: Duration = Duration::from_secs(4);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(60);
 /// A list that takes longer is reported, and goes on.
 const SLOW_LIST: Duration = Duration::from_secs(30);
-const NAMESPACE_IDLE: Duration = Duration::from_secs(300);
+/// A watch that was started on demand ends after this long without any.
+pub const IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata<'a> {
+pub struct Metadata<'a> {
     #[serde(borrow)]
-    name: Cow<'a, str>,
+    pub name: Cow<'a, str>,
     #[serde(borrow)]
-    namespace: Cow<'a, str>,
+    pub namespace: Cow<'a, str>,
+    #[serde(borrow)]
+    pub uid: Cow<'a, str>,
     #[serde(borrow)]
     resource_version: Cow<'a, str>,
-    labels: Option<Labels>,
+    pub labels: Option<Labels>,
+    #[serde(borrow)]
+    pub annotations: Option<&'a RawValue>,
     #[serde(rename = "continue")]
     next_page: String,
 }
 
+/// The parts that any sink reads. Most are left unparsed until one does.
 #[derive(Deserialize)]
-struct Object<'a> {
+pub struct Object<'a> {
     #[serde(borrow, default)]
-    metadata: Metadata<'a>,
+    pub metadata: Metadata<'a>,
+    #[serde(borrow)]
+    pub spec: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub status: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub endpoints: Option<&'a RawValue>,
     /// Set when the object is the `Status` of an error event.
     code: Option<u16>,
 }
@@ -75,35 +83,31 @@ struct Event<'a> {
     object: Object<'a>,
 }
 
-pub async fn follow_cluster(link: Arc<Link>, kind: Kind) {
-    Watcher::new(&link, kind, None).run().await;
+/// Where a watch puts what it learns.
+pub trait Sink: Send + Sync {
+    /// A list in the making.
+    type Draft: Default + Send + 'static;
+    /// The `Accept` headers of the list and of the watch.
+    const ACCEPT: [&'static str; 2];
+
+    fn add(draft: &mut Self::Draft, object: Object<'_>);
+    fn replace(&self, draft: Self::Draft);
+    fn put(&self, object: Object<'_>);
+    fn remove(&self, namespace: &str, name: &str);
+    fn mark_live(&self);
+    fn mark_stale(&self, cause: &Failure);
 }
 
-/// Watches one namespace's pods until nobody asks about it any more.
-pub fn start_namespace(link: &Arc<Link>, namespace: &str, now: Instant) {
-    if !link.pods.claim_namespace(namespace, now) {
-        return;
+pub fn collection_path(root: &str, namespace: Option<&str>, resource: &str) -> String {
+    match namespace {
+        Some(namespace) => format!("{root}/namespaces/{}/{resource}", url_escaped(namespace)),
+        None => format!("{root}/{resource}"),
     }
-    let (shared, namespace): (Arc<Link>, String) = (link.clone(), namespace.to_owned());
-    link.spawn(async move {
-        let unused = async {
-            while !shared.pods.retire_namespace(&namespace, NAMESPACE_IDLE) {
-                tokio::time::sleep(NAMESPACE_IDLE / 30).await;
-            }
-        };
-        let watcher = Watcher::new(&shared, Kind::Pod, Some(&namespace));
-        let part: String = watcher.part.clone();
-        tokio::select! {
-            () = watcher.run() => {}
-            () = unused => shared.health.recover(&part),
-        }
-    });
 }
 
-struct Watcher<'a> {
+pub struct Watcher<'a, S> {
     link: &'a Link,
-    kind: Kind,
-    scope: Option<&'a str>,
+    sink: S,
     path: String,
     /// Its name in the member's health.
     part: String,
@@ -112,30 +116,26 @@ struct Watcher<'a> {
     failures: u32,
 }
 
-impl<'a> Watcher<'a> {
-    fn new(link: &'a Link, kind: Kind, scope: Option<&'a str>) -> Self {
-        let path: String = match scope {
-            Some(namespace) => {
-                format!("/api/v1/namespaces/{}/{}", url_escaped(namespace), kind.resource())
+impl<'a, S: Sink> Watcher<'a, S> {
+    pub fn new(link: &'a Link, sink: S, path: String) -> Self {
+        Self { link, sink, part: format!("watch of {path}"), path, version: None, failures: 0 }
+    }
+
+    /// Asks `retire` now and then whether the watch is still wanted.
+    pub async fn run_until(self, retire: impl Fn() -> bool) {
+        let (link, part): (&Link, String) = (self.link, self.part.clone());
+        let unused = async {
+            while !retire() {
+                tokio::time::sleep(IDLE / 30).await;
             }
-            None => format!("/api/v1/{}", kind.resource()),
         };
-        Self {
-            link,
-            kind,
-            scope,
-            part: format!("watch of {path}"),
-            path,
-            version: None,
-            failures: 0,
+        tokio::select! {
+            () = self.run() => {}
+            () = unused => link.health.recover(&part),
         }
     }
 
-    fn index(&self) -> &'a Index {
-        self.link.index(self.kind)
-    }
-
-    async fn run(mut self) {
+    pub async fn run(mut self) {
         loop {
             let replaced = self.link.client.replaced();
             let round = async {
@@ -152,7 +152,7 @@ impl<'a> Watcher<'a> {
 
     /// Returns how long to pause.
     fn record_failure(&mut self, cause: &Failure) -> Duration {
-        self.index().mark_stale(self.scope, Instant::now());
+        self.sink.mark_stale(cause);
         self.failures += 1;
         // After silence, a gap or nonsense, only a new list can be trusted.
         if !matches!(cause, Failure::Unreachable(_) | Failure::Throttled(_)) {
@@ -162,9 +162,7 @@ impl<'a> Watcher<'a> {
             // Narrow rights are a way to run, not a fault: queries then go without the index.
             tracing::debug!(member = self.link.name, path = self.path, "watch refused");
             self.link.health.recover(&self.part);
-            if self.kind == Kind::Pod && self.scope.is_none() {
-                self.index().watch_by_namespace();
-            }
+
             return jittered(REFUSAL_PAUSE, 0.8, 1.0);
         }
         if !cause.has_code(410) || self.failures > 1 {
@@ -200,34 +198,29 @@ impl<'a> Watcher<'a> {
     }
 
     async fn list(&self) -> Result<String, Failure> {
-        let mut objects = Objects::default();
+        let (mut draft, mut total): (S::Draft, usize) = Default::default();
         let mut path: String = format!("{}?limit={PAGE_SIZE}", self.path);
+        let add: fn(&mut S::Draft, Object<'_>) = S::add;
         for _ in 0..MAX_PAGES {
-            let reply = self.link.get(&path, METADATA_LIST).await?;
+            let read_page = move |body: &[u8]| {
+                let page: Page<'_> = serde_json::from_slice(body).map_err(Failure::invalid_json)?;
+                let count: usize = page.items.as_ref().map_or(0, Vec::len);
+                page.items.into_iter().flatten().for_each(|object| add(&mut draft, object));
+                Ok((
+                    draft,
+                    total + count,
+                    page.metadata.next_page,
+                    page.metadata.resource_version.into_owned(),
+                ))
+            };
             let (next_page, version): (String, String);
-            (objects, next_page, version) = reply
-                .decode(move |body| {
-                    let page: Page<'_> =
-                        serde_json::from_slice(body).map_err(Failure::invalid_json)?;
-                    for Object { metadata, .. } in page.items.into_iter().flatten() {
-                        objects.insert(
-                            &metadata.namespace,
-                            &metadata.name,
-                            metadata.labels.unwrap_or_default(),
-                        );
-                    }
-                    Ok((
-                        objects,
-                        page.metadata.next_page,
-                        page.metadata.resource_version.into_owned(),
-                    ))
-                })
-                .await?;
-            if objects.total() > MAX_OBJECTS {
+            (draft, total, next_page, version) =
+                self.link.get(&path, S::ACCEPT[0]).await?.decode(read_page).await?;
+            if total > MAX_OBJECTS {
                 break;
             }
             if next_page.is_empty() {
-                self.index().replace(self.scope, objects, Instant::now());
+                self.sink.replace(draft);
                 return Ok(version);
             }
             path = format!("{}?limit={PAGE_SIZE}&continue={}", self.path, url_escaped(&next_page));
@@ -246,8 +239,8 @@ impl<'a> Watcher<'a> {
         let deadline: Instant = Instant::now() + Duration::from_secs(seconds) + OVERDUE;
         let limits =
             Limits { silence: Duration::from_secs(15), ..self.link.settings.reply_limits() };
-        let mut body = self.link.client.open(&path, METADATA, limits).await?;
-        self.index().mark_live(self.scope);
+        let mut body = self.link.client.open(&path, S::ACCEPT[1], limits).await?;
+        self.sink.mark_live();
         // A server may accept the watch and fail it in the first event, again and again.
         let mut proven_at: Option<Instant> = Some(Instant::now() + Duration::from_secs(1));
         let mut pending: Vec<u8> = Vec::new();
@@ -283,12 +276,12 @@ impl<'a> Watcher<'a> {
             return Ok(());
         }
         let event: Event<'_> = serde_json::from_slice(line).map_err(Failure::invalid_json)?;
-        let Metadata { name, namespace, labels, resource_version, .. } = event.object.metadata;
+        let version: String = event.object.metadata.resource_version.to_string();
         match event.r#type {
-            "ADDED" | "MODIFIED" => {
-                self.index().insert(&namespace, &name, labels.unwrap_or_default())
+            "ADDED" | "MODIFIED" => self.sink.put(event.object),
+            "DELETED" => {
+                self.sink.remove(&event.object.metadata.namespace, &event.object.metadata.name)
             }
-            "DELETED" => self.index().remove(&namespace, &name, Instant::now()),
             "BOOKMARK" => {}
             _ => {
                 return Err(Failure::Status {
@@ -297,7 +290,7 @@ impl<'a> Watcher<'a> {
                 });
             }
         }
-        self.version = Some(resource_version.into_owned());
+        self.version = Some(version);
         Ok(())
     }
 }

@@ -38,6 +38,8 @@ pub struct ValueContext {
     pub field_path: String,
     pub metric: String,
     pub selector: Option<SeriesSelector>,
+    /// A scraped histogram's mean, which must not be added up across members.
+    pub is_mean: bool,
 }
 
 /// The selector that a member reports beside a value.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::fault::is_metrics_request;
 use super::world::World;
-use super::{Shared, core, metrics};
+use super::{Shared, core, exporters, metrics};
 use crate::model::query::{Api, Kind};
 use crate::model::selector::Selector;
 
@@ -131,7 +131,9 @@ fn route(shared: &Arc<Shared>, world: &World, asked: Asked, segments: &[&str]) -
         }
         ["api"] => return document(json!({"kind": "APIVersions", "versions": ["v1"]})),
         ["apis"] => return document(groups(world)),
-        ["api", "v1", rest @ ..] => (None, "v1", rest),
+        ["api", "v1", rest @ ..] | ["apis", "discovery.k8s.io", "v1", rest @ ..] => {
+            (None, "v1", rest)
+        }
         ["apis", group, version, rest @ ..]
             if world.apis.contains(&&*format!("{group}/{version}")) =>
         {
@@ -151,11 +153,26 @@ fn route(shared: &Arc<Shared>, world: &World, asked: Asked, segments: &[&str]) -
     {
         return status(403, "forbidden");
     }
-    let kind: Option<Kind> = rest.first().and_then(|resource| Kind::of_resource(resource));
+    let kind: Option<Kind> = match rest.first() {
+        // There are none of these, just as there are no nodes in any namespace.
+        Some(&"services" | &"endpointslices") if api.is_none() => Some(Kind::Node),
+        resource => resource.and_then(|resource| Kind::of_resource(resource)),
+    };
+    let exposed = |text: Option<String>| {
+        text.map_or_else(|| status(404, "no such target"), |text| asked.reply("text/plain", text))
+    };
     match (api, kind, rest) {
         (None, _, []) => document(
             json!({"kind": "Namespace", "apiVersion": "v1", "metadata": {"name": namespace, "uid": world.uid}}),
         ),
+        (None, _, ["nodes", node, "proxy", "metrics", "resource"]) => {
+            exposed(exporters::kubelet(world, node))
+        }
+        (None, _, ["pods", pod, "proxy", "metrics"]) => exposed(exporters::pod(
+            world,
+            namespace.unwrap_or_default(),
+            pod.trim_end_matches(":9090"),
+        )),
         (None, Some(kind), [_]) if asked.parameter("watch") == "true" => {
             core::watch(shared.clone(), world, asked, kind, namespace)
         }

@@ -1,5 +1,6 @@
 //! Lists and watches of a simulated member's pods and nodes.
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ static POD_BULK: LazyLock<[String; 2]> = LazyLock::new(|| {
         members(&json!({"spec": template["spec"], "status": template["status"]})),
     ]
 });
+const SCRAPE_ANNOTATIONS: &str =
+    r#""annotations":{"prometheus.io/scrape":"true","prometheus.io/port":"9090"},"#;
 const NODE_STATUS: &str = r#","status":{"capacity":{"cpu":"4","memory":"16Gi"},"allocatable":{"cpu":"4","memory":"16Gi"}}}"#;
 
 fn object(
@@ -39,8 +42,12 @@ fn object(
         Kind::Pod => ("v1", "Pod", &POD_BULK[1]),
         Kind::Node => ("v1", "Node", NODE_STATUS),
     };
+    let (annotations, tail): (&str, Cow<'_, str>) = match &workload.node {
+        Some(node) => (SCRAPE_ANNOTATIONS, tail.replace("node-0", node).into()),
+        None => ("", tail.into()),
+    };
     format!(
-        r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{"name":"{name}","namespace":"{namespace}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,
+        r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{{annotations}"name":"{name}","namespace":"{namespace}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,
         serde_json::to_string(&workload.labels).unwrap_or_default(),
         if kind == Kind::Pod { POD_BULK[0].as_str() } else { "}" },
     )

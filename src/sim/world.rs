@@ -17,6 +17,8 @@ pub struct Workload {
     pub memory_kib: u64,
     /// Whether a second container uses as much again.
     pub has_sidecar: bool,
+    /// A pod with a node is also annotated for scraping.
+    pub node: Option<Box<str>>,
     /// Custom metrics, in thousandths.
     pub metrics: Vec<(&'static str, i64)>,
 }
@@ -34,6 +36,10 @@ impl Workload {
 
     pub(super) fn containers(&self) -> &'static [&'static str] {
         if self.has_sidecar { &["app", "sidecar"] } else { &["app"] }
+    }
+
+    pub fn on(self, node: &str) -> Self {
+        Self { node: Some(node.into()), ..self }
     }
 
     pub fn with_metric(mut self, name: &'static str, units: i64) -> Self {

@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use fleet_metrics::sim::{Fault, Reach, SimMember};
-use serde_json::Value;
 
+use crate::harness::http::Answer;
 use crate::harness::server::Server;
 use crate::harness::{CUSTOM, EXTERNAL, WEB_HITS, WEB_PODS, eventually, pause, shop, simulate};
 
@@ -26,14 +26,8 @@ fn set_step(member: &SimMember, position: usize, step: u64) {
 }
 
 /// The step of each member that an answer shows; zero for one that is missing.
-fn steps_in(answer: &Value) -> [u64; 4] {
-    let units = |item: &Value| {
-        let text: &str =
-            item["value"].as_str().or(item["containers"][0]["usage"]["cpu"].as_str()).unwrap();
-        (text.parse::<fleet_metrics::model::quantity::Quantity>().unwrap().nanos() / 1_000_000_000)
-            as u64
-    };
-    let total: u64 = answer["items"].as_array().unwrap().iter().map(units).sum();
+fn steps_in(answer: &Answer) -> [u64; 4] {
+    let total: u64 = answer.numbers().iter().sum::<f64>() as u64;
     [0, 1, 2, 3].map(|position| total / BASE.pow(position) % BASE)
 }
 
@@ -75,7 +69,7 @@ async fn no_answer_is_silently_wrong() {
             let probe = async || {
                 Some(server.get(path).await)
                     .filter(|a| a.code == 200 && a.warnings().is_empty())
-                    .map(|a| steps_in(&a.json()))
+                    .map(|a| steps_in(&a))
             };
             eventually(path, Some([step; 4]), probe).await;
         }
@@ -115,7 +109,7 @@ async fn no_answer_is_silently_wrong() {
                 tally[2] += 1;
                 continue;
             }
-            let (steps, warnings) = (steps_in(&answer.json()), answer.warnings());
+            let (steps, warnings) = (steps_in(&answer), answer.warnings());
             for (name, step) in NAMES.into_iter().zip(steps) {
                 let is_named: bool = warnings.split([' ', ',']).any(|word| word == name);
                 assert!(

@@ -13,7 +13,8 @@ async fn the_demo_runs_and_its_suggestions_work() {
     demo.logs("Ctrl-C").await;
     let (printed, kubeconfig) = (demo.log(), folder.path("fleet-metrics.kubeconfig"));
     assert!(
-        printed.contains("web-europe-3") && printed.contains("120 requests a second"),
+        ["web-europe-3", "web-edge-1"].iter().all(|pod| printed.contains(pod))
+            && printed.contains("120 requests a second"),
         "{printed}"
     );
     assert_eq!(std::fs::metadata(&kubeconfig).unwrap().permissions().mode() & 0o777, 0o600);
@@ -21,7 +22,7 @@ async fn the_demo_runs_and_its_suggestions_work() {
         printed.lines().filter_map(|line| line.strip_prefix("  kubectl ")).collect();
     assert!(suggestions.len() > 3);
     for arguments in suggestions {
-        let shown: String = kubectl(&kubeconfig, arguments).await.unwrap();
+        let shown: String = kubectl(&kubeconfig, &arguments.replace('\'', "")).await.unwrap();
         assert!(shown.contains("europe") || shown.contains("120"), "{arguments}: {shown}");
     }
     demo.signal("INT");

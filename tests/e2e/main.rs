@@ -23,4 +23,5 @@ mod joining;
 mod limits;
 mod merging;
 mod packaging;
+mod scraping;
 mod seeing;

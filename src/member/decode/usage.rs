@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::{Amount, LATEST_TIMESTAMP, expect_kind, parse_timestamp};
 use crate::client::failure::Failure;
+use crate::member::fetch::{Flaw, Gap};
 use crate::model::duration::GoDuration;
 use crate::model::labels::{Borrowed, Labels};
 use crate::model::protobuf::{self, Field, Fields, Malformed};
@@ -20,9 +21,6 @@ impl From<Malformed> for Failure {
     }
 }
 
-/// The namespace, name and labels of each sample that was left out for holding a NaN.
-pub type Unreadable = Vec<(String, String, Labels)>;
-
 pub struct UsageDecoder<'a> {
     kind: Kind,
     /// Supplies labels for back ends that do not copy them into their samples.
@@ -30,7 +28,7 @@ pub struct UsageDecoder<'a> {
     builder: UsageSetBuilder,
     body: Vec<u8>,
     has_nan: bool,
-    unreadable: Unreadable,
+    unreadable: Vec<Gap>,
 }
 
 impl<'a> UsageDecoder<'a> {
@@ -39,12 +37,12 @@ impl<'a> UsageDecoder<'a> {
         Self { kind, labels_of, builder, body: Vec::new(), has_nan: false, unreadable: Vec::new() }
     }
 
-    /// Reads a list or one object.
+    /// Reads a list or one object. A sample that holds a NaN becomes a gap.
     pub fn decode(
         mut self,
         body: &[u8],
         is_protobuf: bool,
-    ) -> Result<(UsageSet, Unreadable), Failure> {
+    ) -> Result<(UsageSet, Vec<Gap>), Failure> {
         if is_protobuf { self.read_protobuf(body) } else { self.read_json(body) }?;
         Ok((self.builder.finish(), self.unreadable))
     }
@@ -63,7 +61,12 @@ impl<'a> UsageDecoder<'a> {
             labels.is_empty().then(|| (self.labels_of)(namespace, name)).flatten();
         let labels: &Labels = indexed.as_ref().unwrap_or(labels);
         if std::mem::take(&mut self.has_nan) {
-            self.unreadable.push((namespace.to_owned(), name.to_owned(), labels.clone()));
+            self.unreadable.push(Gap::new(
+                namespace,
+                name,
+                labels,
+                Flaw::missing(Failure::NotANumber.summary()),
+            ));
         } else {
             self.builder.push(Sample { namespace, name, labels, body: &self.body });
         }
@@ -251,7 +254,7 @@ mod tests {
         {"metadata":{"name":"nan","namespace":"n"},"containers":[{"usage":{"cpu":"-9223372036854775808m"}}]},
         {"metadata":{"name":"a","namespace":"n"},"timestamp":null,"containers":null}]}"#;
 
-    fn decode(body: &[u8], is_protobuf: bool) -> Result<(UsageSet, Unreadable), Failure> {
+    fn decode(body: &[u8], is_protobuf: bool) -> Result<(UsageSet, Vec<Gap>), Failure> {
         UsageDecoder::new(Kind::Pod, &|_, _| Labels::new([("app", "indexed")]))
             .decode(body, is_protobuf)
     }

@@ -101,6 +101,7 @@ pub fn custom(body: &[u8]) -> Result<Vec<CustomValue>, Failure> {
                     field_path: object.field_path.0.into(),
                     metric: metric.into(),
                     selector,
+                    is_mean: false,
                 }),
             };
         values.push(CustomValue { name: object.name.0.into(), labels: None, context, reading });

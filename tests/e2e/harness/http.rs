@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use fleet_metrics::client::Client;
 use fleet_metrics::client::access::Access;
+use fleet_metrics::model::quantity::Quantity;
 use fleet_metrics::pki::Identity;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
@@ -99,6 +100,19 @@ impl Answer {
             .map(|value| value.to_str().unwrap())
             .collect::<Vec<_>>()
             .join("\n")
+    }
+
+    /// Each item's value, or its first container's CPU. An error gives one NaN.
+    pub fn numbers(&self) -> Vec<f64> {
+        let number = |item: &Value| {
+            let text: &str =
+                item["value"].as_str().or(item["containers"][0]["usage"]["cpu"].as_str()).unwrap();
+            let nanos: i128 = text.parse::<Quantity>().unwrap().nanos();
+            (nanos / 1_000_000_000) as f64 + (nanos % 1_000_000_000) as f64 / 1e9
+        };
+        self.json()["items"]
+            .as_array()
+            .map_or(vec![f64::NAN], |items| items.iter().map(number).collect())
     }
 
     /// The answer in a line: `name=value` for each item, with CPU in millicores, and `!` after
