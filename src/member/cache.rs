@@ -345,7 +345,8 @@ impl<T: Readings> Cache<T> {
         if entries.capacity() > 4 * entries.len() {
             entries.shrink_to_fit();
         }
-        if !is_failing && self.shared.gate.was_last_answered() {
+        // A query that nobody repeats must not leave its member marked as failing.
+        if !is_failing && self.shared.gate.outage(now).is_none() {
             link.health.recover(T::API.group());
         }
     }

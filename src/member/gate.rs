@@ -20,8 +20,6 @@ struct State {
     outage: Option<Outage>,
     last_answer: Option<Instant>,
     last_recovery: Option<Instant>,
-    last_success: Option<Instant>,
-    last_failure: Option<Instant>,
 }
 
 struct Outage {
@@ -46,12 +44,6 @@ impl Gate {
         self.0.lock().last_recovery >= Some(time)
     }
 
-    /// Whether the last fetch that ended was a success.
-    pub fn was_last_answered(&self) -> bool {
-        let state = self.0.lock();
-        state.last_success > state.last_failure
-    }
-
     /// Takes in how a request sent at `sent` ended. `is_repeat` says that the same request failed
     /// last time too.
     pub fn record(
@@ -65,9 +57,6 @@ impl Gate {
             Err(cause) if cause.is_general() => self.failed(cause, sent, is_repeat, now),
             _ => self.answered(now),
         }
-        let state = &mut *self.0.lock();
-        *(if outcome.is_ok() { &mut state.last_success } else { &mut state.last_failure }) =
-            Some(now);
     }
 
     /// Whether a request may be sent now.

@@ -383,4 +383,27 @@ mod tests {
         let census = index.census(None, &web, now);
         assert_eq!((census.matching, census.in_cluster), (1, Some(2)));
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_namespace_is_watched_from_its_first_use_until_it_is_unused() {
+        let (index, idle) = (Index::default(), Duration::from_secs(300));
+        let census = || index.census(Some("n"), &Pick::All, Instant::now());
+        index.watch_by_namespace();
+        assert!(census().needs_watch);
+        assert!(
+            index.claim_namespace("n", Instant::now())
+                && !index.claim_namespace("n", Instant::now())
+        );
+        let mut listed = Objects::default();
+        listed.insert("n", "a", app("web"));
+        index.replace(Some("n"), listed, Instant::now());
+        for _ in 0..2 {
+            assert_eq!((census().coverage, census().matching), (Coverage::Live, 1));
+            tokio::time::advance(idle * 2 / 3).await;
+            assert!(!index.retire_namespace("n", idle));
+        }
+        tokio::time::advance(idle / 2).await;
+        assert!(index.retire_namespace("n", idle));
+        assert!(census().needs_watch && census().matching == 0);
+    }
 }
