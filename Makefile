@@ -5,7 +5,7 @@ test: tools
 	cargo fmt --all --check
 	cargo check --locked
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo test --locked -- --test-threads=4
+	ulimit -n 4096 && cargo test --locked -- --test-threads=4
 
 # Optional: SCENARIOS="standard large shapes scraping soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools

@@ -115,3 +115,22 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
     }
     Ok(ExitCode::SUCCESS)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_names_every_flag_of_the_server_and_of_enable() {
+        let server: clap::Command = Cli::command();
+        let enable: &clap::Command = server.find_subcommand("enable").unwrap();
+        for (command, page) in [
+            (&server, include_str!("../docs/reference.md")),
+            (enable, include_str!("../docs/installing.md")),
+        ] {
+            for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+                assert!(page.contains(&format!("`--{flag}")), "--{flag} is not documented");
+            }
+        }
+    }
+}

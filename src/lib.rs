@@ -23,6 +23,7 @@ mod reload;
 pub mod server;
 #[doc(hidden)]
 pub mod sim;
+mod switch;
 
 /// Runs the `fleet-metrics` command with the arguments of this process.
 pub fn run() -> std::process::ExitCode {

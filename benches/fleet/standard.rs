@@ -28,6 +28,13 @@ pub async fn run(peer: Option<&str>) {
     }
     drop(ours);
     for (floor, probe, name) in floors {
+        let paced: Measured =
+            measure(&fleet, &floor, &vec![probe.clone(); 300], Pace::Autoscaler, [1, 15]).await;
+        report.add(
+            &floor,
+            &format!("floor: p99 latency at 20 a second, {name} (ms)"),
+            paced.p99_ms,
+        );
         let measured: Measured = measure(&fleet, &floor, &[probe], Pace::FlatOut, [1, 5]).await;
         report.add(
             &floor,

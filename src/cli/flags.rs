@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction, Args};
+use clap::Args;
 
 use super::inventories::InventoryFlags;
 use super::logging::LoggingFlags;
@@ -13,6 +13,7 @@ use crate::member::bypass::MetricsServer;
 use crate::member::scrape::{NameFilter, ScrapeSettings};
 use crate::model::duration::parse_duration;
 use crate::server::auth::trust::TrustFlags;
+use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
 pub struct ServeFlags {
@@ -58,10 +59,10 @@ pub struct MemberFlags {
     #[arg(long, value_name = "COUNT", default_value_t = 60)]
     cluster_api_burst: u32,
     /// In members without metrics.k8s.io, read the kubelets instead
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     pub scrape_kubelets: bool,
     /// In members without custom.metrics.k8s.io, read pods annotated prometheus.io/scrape instead
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     pub scrape_pods: bool,
     /// How often a pod or node is scraped while it is being asked about
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_interval)]
@@ -121,13 +122,13 @@ pub struct ServingFlags {
     #[arg(long, value_name = "NUMBERS", value_delimiter = ',')]
     pub tls_curve_preferences: Vec<u16>,
     /// Offer only HTTP/1.1
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     pub disable_http2_serving: bool,
     /// The most HTTP/2 streams on one connection; 0 means the default
     #[arg(long, value_name = "COUNT", default_value_t = 1000)]
     pub http2_max_streams_per_connection: u32,
     /// Let other processes bind the same port
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     pub permit_port_sharing: bool,
     /// Requests beyond this many at once get 429; probes are exempt
     #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]

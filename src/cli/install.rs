@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 
 use super::inventories::InventoryKind;
 use super::kubeconfigs;
@@ -20,6 +20,7 @@ use crate::install::{Site, disable, status};
 use crate::model::duration::parse_duration;
 use crate::model::labels::is_dns_subdomain;
 use crate::reload::Files;
+use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
 pub struct SiteFlags {
@@ -81,7 +82,7 @@ pub struct EnableFlags {
     #[arg(long = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Wait for the pods before registering the APIs, and then for the APIs
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(true))]
     wait: bool,
     /// How long to wait for the pods
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_timeout)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 use tokio::sync::watch;
 
 use super::serve::follow_kubeconfig;
@@ -17,6 +17,7 @@ use crate::inventory::{
 use crate::member::bypass::MetricsServer;
 use crate::model::labels::is_dns_subdomain;
 use crate::reload::Files;
+use crate::switch::Switch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum InventoryKind {
@@ -49,7 +50,7 @@ pub struct InventoryFlags {
     #[arg(long, value_name = "FILE")]
     cluster_api_kubeconfig: Option<PathBuf>,
     /// Also register Cluster API's clusters with Karmada, and unjoin them when they are deleted
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     pub cluster_api_join: bool,
     #[command(flatten)]
     exec_policy: ExecPolicy,
@@ -60,7 +61,7 @@ pub struct InventoryFlags {
     #[arg(long, value_name = "FILE")]
     metrics_server_ca_file: Option<PathBuf>,
     /// Do not verify that certificate; metrics-server signs its own unless it is given one
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = ArgAction::Set)]
+    #[arg(long, switch(false))]
     metrics_server_insecure_tls: bool,
 }
 

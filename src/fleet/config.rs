@@ -5,7 +5,7 @@ use serde::de::Visitor;
 use serde::{Deserialize, Deserializer};
 
 use crate::model::query::{Kind, Query, Series};
-use crate::model::text::{decode_file, printable};
+use crate::model::text::{decode_file, yaml_problem};
 use crate::model::value::{Merge, ValueContext};
 
 const API_VERSION: &str = "fleet-metrics/v1";
@@ -77,8 +77,7 @@ impl Config {
             text.lines().any(has_content),
             "line 1: the file is empty; it needs `apiVersion: {API_VERSION}`"
         );
-        serde_saphyr::from_str(&text)
-            .map_err(|error| anyhow!(printable(&error.without_snippet().to_string(), 300)))
+        serde_saphyr::from_str(&text).map_err(|error| anyhow!(yaml_problem(&error)))
     }
 
     pub fn namesakes(&self, kind: Kind) -> Namesakes {

@@ -11,6 +11,7 @@ use super::secrets::Unusable;
 use super::{Inventory, Listing, MemberSpec, Presence, Sources};
 use crate::client::failure::Failure;
 use crate::model::scope::Scope;
+use crate::model::text::yaml_problem;
 
 /// The keys that only concern a load balancer are not listed, and so are ignored.
 #[derive(Deserialize)]
@@ -41,7 +42,7 @@ fn parse(config_map: DynamicObject) -> Result<Vec<Entry>, String> {
         .as_str()
         .ok_or("the ConfigMap has no key extendedSpec")?;
     let spec: ExtendedSpec = serde_saphyr::from_str(text)
-        .map_err(|error| format!("extendedSpec: {}", error.without_snippet()))?;
+        .map_err(|error| format!("extendedSpec: {}", yaml_problem(&error)))?;
     // A misspelt key must not read as an empty fleet.
     if spec.external.is_none() && spec.pair.is_none() {
         return Err("extendedSpec: line 1: neither externalClustersConfig nor highAvailabilityCIS lists a cluster; use [] for none".to_owned());

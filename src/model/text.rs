@@ -28,6 +28,14 @@ pub fn printable(text: &str, limit: usize) -> String {
     line
 }
 
+/// A YAML error with its line, in words for the file's author.
+pub fn yaml_problem(error: &serde_saphyr::Error) -> String {
+    printable(
+        &error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter),
+        300,
+    )
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

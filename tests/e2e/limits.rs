@@ -1,8 +1,13 @@
 //! The front end's limits, and its shutdown.
 
+use std::sync::Arc;
+
+use fleet_metrics::client::tls::{PROVIDER, roots};
 use fleet_metrics::sim::{Fault, Reach};
+use rustls::{CipherSuite, ClientConfig};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use crate::harness::server::Server;
 use crate::harness::{METRICS, WEB_HITS, WEB_PODS, eventually, pair};
@@ -63,4 +68,49 @@ async fn sigterm_goes_unready_finishes_requests_and_exits_cleanly() {
     let (in_flight, ()) = tokio::join!(server.brief(WEB_PODS), is_unready);
     assert_eq!(in_flight, "web-a=60m !");
     assert_eq!(server.process.wait().await.code(), Some(0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_past_the_limit_is_closed_before_the_others() {
+    let server = Server::standalone(&pair(), "").await;
+    let mut connections: Vec<TcpStream> = Vec::new();
+    for _ in 0..901 {
+        connections.push(TcpStream::connect(("127.0.0.1", server.port)).await.unwrap());
+    }
+    assert_eq!(connections[900].read(&mut [0]).await.unwrap_or(0), 0);
+    assert!(connections[890].try_read(&mut [0]).is_err(), "those within the limit are still open");
+    assert_eq!(server.brief(WEB_HITS).await, "web=100");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn tls_flags_limit_what_a_client_can_negotiate() {
+    let members = pair();
+    for (flag, expected) in [
+        (
+            "--tls-cipher-suites=TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305",
+            Some(CipherSuite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256),
+        ),
+        ("--tls-min-version=VersionTLS13", None),
+    ] {
+        let server = Server::standalone(&members, flag).await;
+        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_protocol_versions(&[&rustls::version::TLS12])
+            .unwrap();
+        let config = builder
+            .with_root_certificates(
+                roots(server.caller.access.ca_bundle.as_ref().unwrap()).unwrap(),
+            )
+            .with_no_client_auth();
+        let stream = TcpStream::connect(("127.0.0.1", server.port)).await.unwrap();
+        let secured = TlsConnector::from(Arc::new(config))
+            .connect("localhost".try_into().unwrap(), stream)
+            .await;
+        assert_eq!(
+            secured
+                .ok()
+                .and_then(|stream| stream.get_ref().1.negotiated_cipher_suite())
+                .map(|suite| suite.suite()),
+            expected
+        );
+    }
 }

@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::client::tls::{PROVIDER, roots};
 use crate::inventory::mirror::{Mirror, Selection};
 use crate::reload;
+use crate::switch::Switch;
 
 const NAMESPACE: &str = "kube-system";
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
@@ -66,10 +67,10 @@ pub struct TrustFlags {
     #[arg(long, value_name = "PREFIXES", value_delimiter = ',', default_value = "x-remote-extra-")]
     requestheader_extra_headers_prefix: Vec<String>,
     /// Do not read the control plane's authentication ConfigMap
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[arg(long, switch(false))]
     authentication_skip_lookup: bool,
     /// Start even if that ConfigMap cannot be read
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    #[arg(long, switch(false))]
     authentication_tolerate_lookup_failure: bool,
 }
 
