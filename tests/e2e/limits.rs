@@ -72,7 +72,8 @@ async fn sigterm_goes_unready_finishes_requests_and_exits_cleanly() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_connection_past_the_limit_is_closed_before_the_others() {
-    let server = Server::standalone(&pair(), "").await;
+    let members = pair();
+    let server = Server::standalone(&members, "").await;
     let mut connections: Vec<TcpStream> = Vec::new();
     for _ in 0..901 {
         connections.push(TcpStream::connect(("127.0.0.1", server.port)).await.unwrap());
