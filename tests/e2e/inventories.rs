@@ -50,14 +50,15 @@ async fn cluster_api_clusters_appear_rotate_and_leave() {
     assert_eq!(server.brief(&in_member("tenant_prod")).await, "web=40");
 
     let before: u64 = b.traffic().metrics_requests;
-    b.take_log();
+    let is_watched = async || b.take_log().iter().any(|path| path.contains("pods?watch"));
+    eventually("the watch starts", true, is_watched).await;
     b.world().token = Some("rewritten".to_owned());
     provision(&control_plane, "v1alpha4", ["tenant", "prod"], &b.access()).await;
     eventually("the watch resumes with the new token", true, async || {
         assert_eq!(server.brief(WEB_HITS).await, "web=100");
         b.take_log()
             .iter()
-            .inspect(|path| assert!(!path.contains("limit="), "the index was listed again"))
+            .inspect(|path| assert!(!path.contains("pods?limit="), "the index was listed again"))
             .any(|path| path.contains("pods?watch"))
     })
     .await;

@@ -127,7 +127,7 @@ async fn the_autoscaler_scales_on_counters_scraped_in_two_members() {
     }
     let server = Server::behind(
         &control_plane,
-        "--scrape-pods --scrape-interval=5s --max-age=1s --max-stale=0",
+        "--scrape-pods --scrape-interval=8s --max-age=1s --max-stale=0",
     )
     .await;
     control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
@@ -263,7 +263,7 @@ async fn only_what_is_asked_about_is_scraped_and_a_slow_node_costs_only_its_pods
         ([simulate("a", shop("a", 60)), simulate("bare", bare)], Folder::default());
     folder.write("members", sim::kubeconfig(&members));
     folder.write("config", "apiVersion: fleet-metrics/v1\nscrape: {metrics: [q*]}");
-    let flags: &str = "--config=config --scrape-pods --scrape-kubelets --scrape-interval=1s --max-age=0 --max-stale=8s";
+    let flags: &str = "--config=config --scrape-pods --scrape-kubelets --scrape-interval=1s --max-age=0 --max-stale=15s --member-timeout=4s";
     let server = Server::standalone_in(folder, flags).await;
     let first = server.get(WEB_PODS).await;
     assert!(

@@ -103,6 +103,7 @@ impl Cluster {
     pub fn start_controllers(&self, controllers: &str) -> Process {
         let flags: String = format!(
             "--kubeconfig=admin.kubeconfig --controllers={controllers} --leader-elect=false --secure-port=0
+            --horizontal-pod-autoscaler-downscale-stabilization=1s
             --horizontal-pod-autoscaler-sync-period=1s --service-account-private-key-file=serving.key --root-ca-file=ca.crt"
         );
         Process::start(

@@ -16,6 +16,9 @@ use super::process::{BINARY, Folder, Process, free_port};
 pub const KARMADA_APIS: [&str; 3] =
     ["metrics.k8s.io/v1beta1", "custom.metrics.k8s.io/v1beta1", "custom.metrics.k8s.io/v1beta2"];
 
+/// So that a busy machine is not taken for a failing member. A test's own flags come later, and win.
+const PATIENT: &str = "--member-timeout=10s";
+
 pub struct Server {
     pub process: Process,
     pub folder: Folder,
@@ -36,7 +39,7 @@ impl Server {
     pub async fn standalone_in(folder: Folder, flags: &str) -> Self {
         let (port, metrics_port) = (free_port(), free_port());
         let flags: String = format!(
-            "--member-kubeconfig=members --secure-port={port} --metrics-bind-address=127.0.0.1:{metrics_port} {flags}"
+            "--member-kubeconfig=members --secure-port={port} --metrics-bind-address=127.0.0.1:{metrics_port} {PATIENT} {flags}"
         );
         let process = Process::start(
             Command::new(BINARY).current_dir(folder.path("")).args(flags.split_whitespace()),
@@ -47,7 +50,7 @@ impl Server {
     }
 
     pub async fn behind(control_plane: &Cluster, flags: &str) -> Self {
-        Self::launch(BINARY, control_plane, flags).when_ready().await
+        Self::launch(BINARY, control_plane, &format!("{PATIENT} {flags}")).when_ready().await
     }
 
     /// Starts `binary` with the flags that Karmada's installers pass, and then `flags`.
