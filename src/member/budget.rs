@@ -50,6 +50,11 @@ impl Budget {
         }
     }
 
+    /// Whether a query is waiting for its turn.
+    pub fn is_spent(&self) -> bool {
+        self.urgent.try_lock().is_err() && self.bucket.lock().0 < 1.0
+    }
+
     fn take_token(&self) -> Result<(), Duration> {
         let (tokens, counted_at) = &mut *self.bucket.lock();
         let now = Instant::now();

@@ -267,6 +267,8 @@ impl<T: Readings> Cache<T> {
             } else {
                 entry.demand.pays_for_namespace(size)
             };
+            let pays_off: bool =
+                pays_off || entry.demand.is_strained(|| link.budget.is_spent(), now);
             wanted = entry.demand.objects().min(size);
             if pays_off && entry.slot.can_serve_narrower(now) {
                 (warm_level, wanted) = (level, size);

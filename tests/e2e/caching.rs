@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fleet_metrics::sim::world::{Workload, World};
 use fleet_metrics::sim::{Fault, Reach, SimMember};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use crate::harness::server::Server;
@@ -148,4 +149,31 @@ async fn a_member_is_asked_no_faster_than_its_budget() {
     assert!(answers.iter().any(|answer| answer.brief() == "web=60"));
     assert!(answers.iter().any(|answer| answer.code == 503 && answer.text().contains("budget")));
     assert_eq!(member.traffic().requests, 12);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crowd_that_outruns_the_budget_is_served_by_one_wider_fetch() {
+    let mut world = World::default();
+    for number in 0..2_000 {
+        world.put_pod(
+            &format!("n{}", number / 10),
+            &format!("p{number}"),
+            Workload::new(&[("app", &format!("a{}", number % 10))], 1, 1),
+        );
+    }
+    let members = [simulate("a", world)];
+    let server =
+        Server::standalone(&members, "--max-age=10m --cluster-api-qps=5 --cluster-api-burst=30")
+            .await;
+    // These want a twentieth of the pods, so only the strain can justify fetching them all.
+    let ask = async |namespace: usize| {
+        server
+            .brief(&format!("{METRICS}/namespaces/n{namespace}/pods?labelSelector=app%3Da0"))
+            .await
+    };
+    let mut answers = futures_util::stream::iter(0..100).map(ask).buffered(8).enumerate();
+    while let Some((namespace, seen)) = answers.next().await {
+        assert_eq!(seen, format!("p{}=1m", namespace * 10));
+    }
+    assert!(members[0].take_log().contains(&format!("{METRICS}/pods?")));
 }

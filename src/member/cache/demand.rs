@@ -9,6 +9,8 @@ use tokio::time::Instant;
 const MEMORY: Duration = Duration::from_secs(70);
 /// A request costs a member about as much as this many objects in a reply.
 const REQUEST_COST: usize = 10;
+/// Fewer queries than this are not what uses up a member's budget.
+const CROWD: usize = 20;
 const MAX_ASKS: usize = 20_000;
 
 /// The distinct queries asked lately within one namespace or cluster.
@@ -17,6 +19,8 @@ pub struct Demand {
     /// By the query's hash: how many objects it wants, and when it was last asked.
     asks: HashMap<u64, (usize, Instant)>,
     objects: usize,
+    /// When a crowd of queries last found the member's budget used up.
+    strained_at: Option<Instant>,
 }
 
 impl Demand {
@@ -46,6 +50,16 @@ impl Demand {
         self.asks.len() > 1 && (self.objects * 10 >= size * 9 || exceeds_budget)
     }
 
+    /// Whether separate requests have lately outrun the budget, as when many autoscalers find a
+    /// cold cache. It is remembered, because the wider fetch itself ends the strain.
+    pub fn is_strained(&mut self, is_budget_spent: impl FnOnce() -> bool, now: Instant) -> bool {
+        self.strained_at.take_if(|at| now >= *at + MEMORY);
+        if self.strained_at.is_none() && self.asks.len() >= CROWD && is_budget_spent() {
+            self.strained_at = Some(now);
+        }
+        self.strained_at.is_some()
+    }
+
     pub fn expire(&mut self, now: Instant) {
         self.asks.retain(|_, (_, asked)| now < *asked + MEMORY);
         self.objects = self.asks.values().map(|(objects, _)| objects).sum();
@@ -68,7 +82,10 @@ mod tests {
         assert!(demand.pays_for_namespace(1_500) && !demand.pays_for_namespace(50_000));
         assert!(demand.pays_for_cluster(1_100, 400.0) && !demand.pays_for_cluster(1_500, 400.0));
         assert!(demand.pays_for_cluster(1_500, 50.0));
+        assert!(!demand.is_strained(|| false, now) && demand.is_strained(|| true, now));
+        assert!(demand.is_strained(|| false, now + MEMORY / 2));
         demand.expire(now + MEMORY);
+        assert!(!demand.is_strained(|| true, now + MEMORY));
         assert!(!demand.pays_for_namespace(10));
     }
 }
