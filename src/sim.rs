@@ -34,6 +34,10 @@ struct Shared {
     bytes_sent: AtomicU64,
     connections: AtomicU64,
     round_trip: Duration,
+    /// How often the world has been opened for changes.
+    edits: AtomicU64,
+    /// The last list of all pods' metrics, with the count of edits at which it was made.
+    whole_list: Mutex<Option<(u64, http::Response<bytes::Bytes>)>>,
 }
 
 /// What a member has served since it started.
@@ -73,6 +77,8 @@ impl SimMember {
             requests: 0.into(),
             bytes_sent: 0.into(),
             connections: 0.into(),
+            edits: 0.into(),
+            whole_list: Mutex::default(),
             round_trip,
         });
         let stop = CancellationToken::new();
@@ -96,7 +102,9 @@ impl SimMember {
     }
 
     pub fn world(&self) -> RwLockWriteGuard<'_, World> {
-        self.shared.world.write()
+        let world = self.shared.world.write();
+        self.shared.edits.fetch_add(1, Ordering::SeqCst);
+        world
     }
 
     pub fn fail(&self, fault: Fault, reach: Reach) {

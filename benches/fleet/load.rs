@@ -27,6 +27,7 @@ pub struct Measured {
     pub requests_per_query: f64,
     pub bytes_per_query: f64,
     pub peak_mib: f64,
+    pub flagged_in_warm_up: usize,
 }
 
 pub fn milliseconds(duration: Duration) -> f64 {
@@ -51,7 +52,8 @@ pub async fn drive(probes: &[Probe], pace: Pace, ask: impl AsyncFn(&Probe)) {
     join_all((0..CONCURRENCY).map(|_| worker())).await;
 }
 
-/// Every answer is checked, also during the warm-up, which the peer skips as it has no cache.
+/// Every answer must be right. During the warm-up, which is short for the peer as it has no cache,
+/// it may be flagged instead.
 pub async fn measure(
     fleet: &Fleet,
     subject: &Subject,
@@ -60,13 +62,21 @@ pub async fn measure(
     [warm_up, window]: [u64; 2],
 ) -> Measured {
     let latencies: RefCell<Vec<Duration>> = RefCell::default();
+    let warm_at = Instant::now()
+        + Duration::from_secs(if subject.is_ours { warm_up } else { warm_up.min(3) });
+    let flagged = Cell::new(0_usize);
     let load = drive(probes, pace, async |probe| {
+        if Instant::now() < warm_at {
+            let answer = subject.ask(probe).await;
+            let is_flagged: bool = answer.code == 503 || !answer.warnings().is_empty();
+            assert!(is_flagged || probe.is_answered_by(&answer), "{}: {}", probe.path, answer.code);
+            return flagged.set(flagged.get() + usize::from(is_flagged));
+        }
         let took: Duration = subject.time(probe).await;
         latencies.borrow_mut().push(took);
     });
     let observe = async {
-        sleep(Duration::from_secs(if subject.is_ours { warm_up } else { warm_up.min(3) })).await;
-        latencies.take();
+        sleep_until(warm_at).await;
         subject.take_peak();
         let (cpu, before) = (subject.cpu(), fleet.traffic());
         sleep(Duration::from_secs(window)).await;
@@ -78,6 +88,7 @@ pub async fn measure(
             requests_per_query: (after.requests - before.requests) as f64 / queries,
             bytes_per_query: (after.bytes_sent - before.bytes_sent) as f64 / queries,
             peak_mib: subject.take_peak(),
+            flagged_in_warm_up: flagged.get(),
         }
     };
     tokio::select! {

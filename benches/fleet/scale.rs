@@ -22,8 +22,9 @@ pub async fn large() {
     whole_list(&fleet, &ours, &mut report).await;
 
     let probes: Vec<Probe> = layout.probes(Work::Usage);
-    let measured: Measured = measure(&fleet, &ours, &probes, Pace::FlatOut, [40, 27]).await;
+    let measured: Measured = measure(&fleet, &ours, &probes, Pace::FlatOut, [30, 27]).await;
     report.add(&ours, "CPU per autoscaler query at saturation (ms)", measured.cpu_ms_per_query);
+    report.add(&ours, "answers flagged while the cache filled", measured.flagged_in_warm_up as f64);
     report.add(&ours, "rate of that (a second)", measured.per_second);
     report.add(&ours, "resident memory under that load (MiB)", measured.peak_mib);
 

@@ -27,15 +27,19 @@ pub fn pair_bits(key: &str, value: &str) -> u64 {
 impl Labels {
     /// `None` if a key or value holds a NUL, which no Kubernetes label can.
     pub fn new<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Option<Self> {
-        let sorted: BTreeMap<&str, &str> = pairs.into_iter().collect();
-        let bits: u64 = sorted.iter().fold(0, |bits, (key, value)| bits | pair_bits(key, value));
-        let mut packed = String::new();
-        for part in sorted.into_iter().flat_map(|(key, value)| [key, value]) {
-            if part.contains('\0') {
-                return None;
-            }
-            packed.push_str(part);
-            packed.push('\0');
+        let mut sorted: Vec<(&str, &str)> = pairs.into_iter().collect();
+        sorted.sort_by_key(|(key, _)| *key);
+        let mut packed = String::with_capacity(
+            sorted.iter().map(|(key, value)| key.len() + value.len() + 2).sum(),
+        );
+        let (mut bits, mut separators): (u64, usize) = (0, 0);
+        // Of two values for one key, the later counts.
+        for (key, value) in sorted.chunk_by(|a, b| a.0 == b.0).filter_map(<[_]>::last) {
+            packed.extend([*key, "\0", *value, "\0"]);
+            (bits, separators) = (bits | pair_bits(key, value), separators + 2);
+        }
+        if packed.bytes().filter(|byte| *byte == 0).count() != separators {
+            return None;
         }
         Some(Self { packed: packed.into(), bits })
     }

@@ -15,9 +15,11 @@ use serde_json::{Value, json};
 use super::fault::is_metrics_request;
 use super::world::World;
 use super::{Shared, core, exporters, metrics};
+use crate::model::protobuf;
 use crate::model::query::{Api, Kind};
 use crate::model::selector::Selector;
 
+const WHOLE_LIST: &str = "/apis/metrics.k8s.io/v1beta1/pods?";
 const KEPT_REQUESTS: usize = 256;
 /// Like kube-apiserver, compress only above this size.
 const GZIP_THRESHOLD: usize = 128 << 10;
@@ -100,17 +102,39 @@ pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
         parameters,
         accepts_gzip,
     };
-    let world = shared.world.read();
     let presented: &str = header(header::AUTHORIZATION);
-    if world
-        .token
-        .as_deref()
-        .is_some_and(|token| !token.is_empty() && presented.strip_prefix("Bearer ") != Some(token))
-    {
+    let is_refused =
+        |token: &str| !token.is_empty() && presented.strip_prefix("Bearer ") != Some(token);
+    if shared.world.read().token.as_deref().is_some_and(is_refused) {
         // Echoing the credential is the worst that a server can do with it.
         return status(401, &format!("refused {presented}"));
     }
-    route(&shared, &world, asked, &path.trim_matches('/').split('/').collect::<Vec<&str>>())
+    let is_whole_list: bool = asked.target == WHOLE_LIST
+        && accepts_gzip
+        && asked.accept.starts_with(protobuf::MEDIA_TYPE);
+    let edits: u64 = shared.edits.load(Ordering::SeqCst);
+    // Real members have processors of their own, so their largest reply is made once and kept.
+    if let Some((_, kept)) =
+        shared.whole_list.lock().as_ref().filter(|(made_at, _)| is_whole_list && *made_at == edits)
+    {
+        return kept.clone().map(Body::from);
+    }
+    let response: Response = route(
+        &shared,
+        &shared.world.read(),
+        asked,
+        &path.trim_matches('/').split('/').collect::<Vec<&str>>(),
+    );
+    if !is_whole_list {
+        return response;
+    }
+    let (head, body) = response.into_parts();
+    let kept = http::Response::from_parts(
+        head,
+        axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default(),
+    );
+    *shared.whole_list.lock() = Some((edits, kept.clone()));
+    kept.map(Body::from)
 }
 
 fn note(shared: &Shared, target: &str) {

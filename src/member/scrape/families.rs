@@ -71,7 +71,8 @@ impl Families {
     pub fn read(text: &str, keeps: &dyn Fn(&str) -> bool) -> Result<Self, Failure> {
         let (mut families, mut types, mut count) =
             (Self::default(), HashMap::<Cow<'_, str>, &str>::default(), 0_usize);
-        let mut verdicts: HashMap<String, bool> = HashMap::default();
+        // A family's samples are neighbours, so the names that they are served under are kept.
+        let mut current: (Cow<'_, str>, Vec<(String, Role)>) = Default::default();
         for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
             let (name, labels, value) = match parse_line(line).ok_or_else(|| {
                 Failure::invalid(format!("line {} is not Prometheus text", number + 1))
@@ -86,18 +87,23 @@ impl Families {
             if name == "process_start_time_seconds" {
                 families.process_start = Some(value.round());
             }
-            let (stem, servings) = served_as(&name, |family| types.get(family).copied());
-            for (suffix, role) in servings {
-                let served: String = [stem, suffix].concat();
-                if !*verdicts
-                    .entry(served.clone())
-                    .or_insert_with(|| served.len() <= MAX_NAME_BYTES && keeps(&served))
-                {
-                    continue;
-                }
+            if name != current.0 {
+                let (stem, servings) = served_as(&name, |family| types.get(family).copied());
+                let served = servings.iter().map(|(suffix, role)| ([stem, suffix].concat(), *role));
+                current.1 = served
+                    .filter(|(served, _)| served.len() <= MAX_NAME_BYTES && keeps(served))
+                    .collect();
+                current.0 = name;
+            }
+            for (served, role) in &current.1 {
                 let labels = Labels::new(labels.iter().map(|(key, value)| (&**key, &**value)))
                     .unwrap_or_else(|| without_nuls(&labels));
-                families.series.entry(served).or_default().push((*role, labels, value));
+                match families.series.get_mut(served) {
+                    Some(series) => series.push((*role, labels, value)),
+                    None => {
+                        drop(families.series.insert(served.clone(), vec![(*role, labels, value)]))
+                    }
+                }
                 count += 1;
             }
             if count > MAX_SERIES {
@@ -107,6 +113,7 @@ impl Families {
         for series in families.series.values_mut() {
             series.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
             series.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
+            series.shrink_to_fit();
         }
         Ok(families)
     }

@@ -1,5 +1,6 @@
 //! Scrapes each pod or node on a timer of its own, for as long as somebody asks about it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -105,6 +106,11 @@ impl<T> Target<T> {
     }
 }
 
+/// The lossy conversion is several times slower, even on valid text.
+fn as_text(body: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::Borrowed)
+}
+
 fn describe(failure: &Failure) -> String {
     let cure: &str =
         if failure.has_code(403) { "; see manifests/member/scraping.yaml" } else { "" };
@@ -206,8 +212,7 @@ impl<T: Scraped> Pool<T> {
         // The counters were read at some time in between.
         let at: Instant = sent_at + sent_at.elapsed() / 2;
         let shared: Arc<Link> = link.clone();
-        let content: T =
-            reply.decode(move |body| T::parse(&shared, &String::from_utf8_lossy(body))).await?;
+        let content: T = reply.decode(move |body| T::parse(&shared, &as_text(body))).await?;
         let charge = Charge(self.bytes.clone(), content.weight());
         if self.bytes.fetch_add(charge.1, Ordering::Relaxed) + charge.1 > MAX_BYTES {
             return Err(Failure::PastLimit("MiB of scraped series", MAX_BYTES >> 20));
