@@ -4,10 +4,12 @@ use std::io::Read;
 
 use fleet_metrics::model::protobuf::{Fields, MEDIA_TYPE, open_envelope};
 use fleet_metrics::sim::world::{Workload, World};
+use futures_util::future::join_all;
+use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
 use crate::harness::server::Server;
-use crate::harness::{METRICS, WEB_HITS, WEB_PODS, pair, simulate};
+use crate::harness::{METRICS, WEB_HITS, WEB_PODS, pair, pause, simulate};
 
 /// Leaves out the one field that differs between two answers.
 fn without_creation_times(mut list: Value) -> Value {
@@ -94,6 +96,20 @@ async fn a_large_list_streams_whole_and_compressed() {
     flate2::read::GzDecoder::new(&compressed.body[..]).read_to_string(&mut text).unwrap();
     assert_eq!(without_creation_times(serde_json::from_str(&text).unwrap()), plain);
     assert_eq!(server.caller.get_with(WEB_PODS, &gzip).await.header("content-encoding"), "");
+
+    // Several answers together are more than the connection buffers, so some have to wait.
+    let reader = server.caller.with_token(server.caller.access.token.as_ref().unwrap());
+    let request =
+        || reader.client.send(http::Request::get(&path).body(Default::default()).unwrap());
+    let unread = join_all((0..8).map(|_| request())).await;
+    pause(15_000).await;
+    assert_eq!(server.brief(&format!("{METRICS}/nodes")).await, "");
+    let bodies =
+        join_all(unread.into_iter().map(|response| response.unwrap().into_body().collect())).await;
+    assert!(
+        bodies.iter().any(Result::is_err),
+        "a reader that has stopped is cut off, with an error"
+    );
 
     let binary = server.caller.get_with(&path, &[("accept", MEDIA_TYPE)]).await;
     assert_eq!(Fields(open_envelope(&binary.body).unwrap().1).count(), 6_001);

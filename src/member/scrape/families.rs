@@ -113,7 +113,6 @@ impl Families {
         for series in families.series.values_mut() {
             series.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
             series.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
-            series.shrink_to_fit();
         }
         Ok(families)
     }

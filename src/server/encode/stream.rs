@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
@@ -18,6 +19,10 @@ use crate::server::negotiate::{Encoding, accepts_gzip};
 /// Kubernetes compresses bodies above this size. It is also the size of a piece.
 const PIECE_BYTES: usize = 128 << 10;
 
+/// An unfinished list keeps its samples alive after the cache has replaced them, so a reader that
+/// takes nothing for this long is given up.
+const LONGEST_STALL: Duration = Duration::from_secs(10);
+
 pub(super) fn respond_with(mut writer: ListWriter<impl Items>, call: Arc<Call>) -> Response {
     let media_type: &'static str = writer.encoding.media_type();
     let mut piece: Vec<u8> = Vec::with_capacity(PIECE_BYTES.min(writer.items.count() * 512) + 256);
@@ -33,7 +38,7 @@ pub(super) fn respond_with(mut writer: ListWriter<impl Items>, call: Arc<Call>) 
     // answer never looks complete.
     let (sender, mut receiver) = mpsc::channel::<Option<Bytes>>(1);
     tokio::spawn(async move {
-        // The deadline frees the list even if the client stops reading.
+        // The deadline frees the list however slowly the client reads.
         let _ =
             tokio::time::timeout_at(call.info.deadline, produce(writer, piece, compresses, sender))
                 .await;
@@ -73,10 +78,10 @@ async fn produce(
             None => Bytes::copy_from_slice(&piece),
         };
         if !ready.is_empty() {
-            sender.send(Some(ready)).await.ok()?;
+            sender.send_timeout(Some(ready), LONGEST_STALL).await.ok()?;
         }
         if is_last {
-            return sender.send(None).await.ok();
+            return sender.send_timeout(None, LONGEST_STALL).await.ok();
         }
         // Other requests get their turn between pieces.
         tokio::task::yield_now().await;
