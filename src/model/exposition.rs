@@ -6,16 +6,6 @@
 
 use std::borrow::Cow;
 
-/// A table, because names are most of the text and a chain of comparisons mispredicts.
-const IS_NAME_BYTE: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], 0_u8);
-    while byte < 128 {
-        table[byte as usize] = byte.is_ascii_alphanumeric() || byte == b'_' || byte == b':';
-        byte += 1;
-    }
-    table
-};
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum Line<'a> {
     /// A `# TYPE` comment: a family's name, and a word such as `counter`.
@@ -91,7 +81,8 @@ impl<'a> Cursor<'a> {
         if !self.is_done() && self.0.starts_with('"') {
             return self.quoted().filter(|name| !name.is_empty());
         }
-        let name: &str = self.run(|byte| IS_NAME_BYTE[usize::from(byte)]);
+        let name: &str =
+            self.run(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':'));
         name.starts_with(|first: char| !first.is_ascii_digit()).then_some(name.into())
     }
 

@@ -25,8 +25,9 @@ enum Role {
 
 #[derive(Debug, Default)]
 pub struct Families {
-    /// By served name, sorted by role and labels.
-    series: HashMap<String, Vec<(Role, Labels, f64)>>,
+    /// By served name: runs of sample lines. Nobody asks for most metrics, so only the first line
+    /// of a run is parsed on arrival, and the others when they are wanted.
+    lines: HashMap<String, Vec<(Role, Box<str>)>>,
     process_start: Option<f64>,
 }
 
@@ -71,13 +72,16 @@ impl Families {
     pub fn read(text: &str, keeps: &dyn Fn(&str) -> bool) -> Result<Self, Failure> {
         let (mut families, mut types, mut count) =
             (Self::default(), HashMap::<Cow<'_, str>, &str>::default(), 0_usize);
-        // A family's samples are neighbours, so the names that they are served under are kept.
-        let mut current: (Cow<'_, str>, Vec<(String, Role)>) = Default::default();
-        for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-            let (name, labels, value) = match parse_line(line).ok_or_else(|| {
+        let text: &str = text.trim_start_matches('\u{feff}');
+        let (mut lines, mut end) = (text.split_inclusive('\n').enumerate().peekable(), 0_usize);
+        while let Some((number, line)) = lines.next() {
+            let start: usize = end;
+            end += line.len();
+            let parsed: Option<Line<'_>> = parse_line(line.trim_end_matches('\n'));
+            let (name, value) = match parsed.ok_or_else(|| {
                 Failure::invalid(format!("line {} is not Prometheus text", number + 1))
             })? {
-                Line::Sample { name, labels, value } => (name, labels, value),
+                Line::Sample { name, value, .. } => (name, value),
                 Line::Type(family, kind) => {
                     types.insert(family, kind);
                     continue;
@@ -87,38 +91,52 @@ impl Families {
             if name == "process_start_time_seconds" {
                 families.process_start = Some(value.round());
             }
-            if name != current.0 {
-                let (stem, servings) = served_as(&name, |family| types.get(family).copied());
-                let served = servings.iter().map(|(suffix, role)| ([stem, suffix].concat(), *role));
-                current.1 = served
-                    .filter(|(served, _)| served.len() <= MAX_NAME_BYTES && keeps(served))
-                    .collect();
-                current.0 = name;
+            let continues = |(_, next): &(usize, &str)| {
+                line.starts_with(&*name)
+                    && next.strip_prefix(&*name).is_some_and(|rest| rest.starts_with(['{', ' ']))
+            };
+            let mut run_length: usize = 1;
+            while let Some((_, next)) = lines.next_if(continues) {
+                (end, run_length) = (end + next.len(), run_length + 1);
             }
-            for (served, role) in &current.1 {
-                let labels = Labels::new(labels.iter().map(|(key, value)| (&**key, &**value)))
-                    .unwrap_or_else(|| without_nuls(&labels));
-                match families.series.get_mut(served) {
-                    Some(series) => series.push((*role, labels, value)),
-                    None => {
-                        drop(families.series.insert(served.clone(), vec![(*role, labels, value)]))
-                    }
+            let (stem, servings) = served_as(&name, |family| types.get(family).copied());
+            for (suffix, role) in servings {
+                let served: String = [stem, suffix].concat();
+                if served.len() <= MAX_NAME_BYTES && keeps(&served) {
+                    families
+                        .lines
+                        .entry(served)
+                        .or_default()
+                        .push((*role, text[start..end].into()));
+                    count += run_length;
                 }
-                count += 1;
             }
             if count > MAX_SERIES {
                 return Err(Failure::PastLimit("series", MAX_SERIES));
             }
         }
-        for series in families.series.values_mut() {
-            series.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
-            series.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
-        }
         Ok(families)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.series.keys().map(String::as_str)
+        self.lines.keys().map(String::as_str)
+    }
+
+    /// The series of one served name, sorted by role and labels.
+    fn series(&self, name: &str) -> Result<Vec<(Role, Labels, f64)>, &'static str> {
+        let mut series: Vec<(Role, Labels, f64)> = Vec::new();
+        for (role, run) in self.lines.get(name).into_iter().flatten() {
+            for line in run.lines() {
+                let Some(Line::Sample { labels, value, .. }) = parse_line(line) else {
+                    return Err("one of its lines is not Prometheus text");
+                };
+                let packed = Labels::new(labels.iter().map(|(key, value)| (&**key, &**value)));
+                series.push((*role, packed.unwrap_or_else(|| without_nuls(&labels)), value));
+            }
+        }
+        series.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        series.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
+        Ok(series)
     }
 
     /// Adds the series that `selector` matches. `previous` is the scrape before, with the seconds since.
@@ -128,7 +146,10 @@ impl Families {
         selector: &Selector,
         previous: Option<(&Self, f64)>,
     ) -> PodValue {
-        let all: &[(Role, Labels, f64)] = self.series.get(name).map_or(&[], Vec::as_slice);
+        let all: Vec<(Role, Labels, f64)> = match self.series(name) {
+            Ok(all) => all,
+            Err(cause) => return PodValue::Unknown(cause),
+        };
         let matching = |role: Role| {
             all.iter().filter(move |(own, labels, _)| *own == role && selector.matches(labels))
         };
@@ -143,8 +164,7 @@ impl Families {
             if before.process_start != self.process_start {
                 return Err("the process restarted");
             }
-            let earlier: &[(Role, Labels, f64)] =
-                before.series.get(name).map_or(&[], Vec::as_slice);
+            let earlier: Vec<(Role, Labels, f64)> = before.series(name)?;
             // As in Prometheus, a series counts from its second sample on.
             let increases = matching(role).filter_map(|(_, labels, value)| {
                 let position: usize = earlier
@@ -201,14 +221,11 @@ impl Scraped for Families {
     }
 
     fn weight(&self) -> usize {
-        self.series
+        let runs = self
+            .lines
             .iter()
-            .map(|(name, series)| {
-                name.len()
-                    + 64
-                    + series.iter().map(|(_, labels, _)| labels.weight() + 16).sum::<usize>()
-            })
-            .sum()
+            .flat_map(|(name, runs)| runs.iter().map(move |(_, run)| name.len() + run.len() + 64));
+        runs.sum()
     }
 }
 
@@ -257,6 +274,10 @@ mod tests {
         assert_eq!(
             rate("c_total 9\nc_total{a=\"b\"} 1", "c_total 2\nc_total{a=\"b\"} 99"),
             PodValue::Unknown("a counter was reset")
+        );
+        assert_eq!(
+            rate("c_total 1", "c_total 2\nc_total{a} 1"),
+            PodValue::Unknown("one of its lines is not Prometheus text")
         );
         let restarted = rate(
             "c_total 9\nprocess_start_time_seconds 1",
