@@ -9,6 +9,7 @@ mod install;
 mod inventories;
 mod kubeconfigs;
 mod logging;
+mod running;
 mod serve;
 mod standalone;
 mod terminal;
@@ -101,7 +102,7 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
             serve::run(&cli.serve).await?;
         }
         Some(Command::Demo(flags)) => demo::run(flags, cli.serve).await?,
-        Some(Command::Enable(flags)) => install::enable(*flags).await?,
+        Some(Command::Enable(flags)) => install::enable(*flags, check_server_flags).await?,
         Some(Command::Status(flags)) => return Ok(install::status(flags).await),
         Some(Command::Disable(flags)) => install::disable(flags).await?,
         Some(Command::Top(flags)) => top::run(flags, cli.serve).await?,

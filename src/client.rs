@@ -6,12 +6,13 @@
 pub mod access;
 mod connector;
 mod exec;
-pub mod failure;
+mod headers;
 pub mod kubeconfig;
 pub mod objects;
 pub mod reply;
 mod session;
 pub mod tls;
+mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,8 +22,8 @@ use http::{Request, Response, header};
 use http_body_util::Full;
 use tokio::sync::watch;
 
+use crate::model::failure::Failure;
 use access::Access;
-use failure::Failure;
 use reply::{Limits, Reply};
 pub use session::ReplyBody;
 use session::Session;

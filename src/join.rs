@@ -3,39 +3,28 @@
 //! Nothing is remembered here. What was created carries a label and an annotation that say so, so
 //! any replica can carry on from any point.
 
+mod joiner;
 mod lease;
 mod register;
+mod retry;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::Client;
 use crate::client::access::Access;
-use crate::client::objects::{Objects, describe, name_of, reference, text_at};
-use crate::inventory::mirror::served_version;
+use crate::client::objects::{Objects, describe, name_of, reference};
 use crate::inventory::{BEING_DELETED, Listing, Presence, cluster_api, karmada};
-use crate::pacing::backoff;
+use crate::mirror::served_version;
+use joiner::{Joiner, NAMESPACE, ORIGIN_ANNOTATION, OWNER_LABEL, cluster_id};
+use retry::retry;
 
-const NAMESPACE: &str = "karmada-cluster";
-/// Its value is the UID of the management cluster's `kube-system`, so that pointing at another
-/// management cluster cannot unjoin this one's clusters.
-const OWNER_LABEL: &str = "fleet-metrics/joined-from";
-/// Its value is the Cluster API object's `NAMESPACE/NAME`.
-const ORIGIN_ANNOTATION: &str = "fleet-metrics/cluster-api-cluster";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-
-#[derive(Clone)]
-struct Joiner {
-    control_plane: Objects,
-    management: Objects,
-    management_uid: String,
-}
 
 /// Runs for good, and writes only while this replica holds the Lease.
 pub async fn run(control_plane: Client, management: Client, listings: watch::Receiver<Listing>) {
@@ -53,31 +42,6 @@ pub async fn run(control_plane: Client, management: Client, listings: watch::Rec
             .await;
         };
         lease::while_held(&control_plane, lead).await;
-    }
-}
-
-async fn cluster_id(cluster: &Objects) -> anyhow::Result<String> {
-    let namespace: Value = cluster
-        .get(&reference("v1", "Namespace", "", "kube-system"))
-        .await?
-        .context("there is no kube-system")?;
-    Ok(text_at(&namespace, "/metadata/uid").to_owned())
-}
-
-/// Logs each new cause once.
-async fn retry<T, F: Future<Output = anyhow::Result<T>>>(what: &str, attempt: impl Fn() -> F) -> T {
-    let (mut failures, mut last_cause): (u32, String) = (0, String::new());
-    loop {
-        match attempt().await.map_err(|error| format!("{error:#}")) {
-            Ok(value) => return value,
-            Err(cause) if cause == last_cause => {}
-            Err(cause) => {
-                tracing::warn!(cause, "cannot {what}; will keep trying");
-                last_cause = cause;
-            }
-        }
-        failures += 1;
-        tokio::time::sleep(backoff(failures, Duration::from_secs(30))).await;
     }
 }
 

@@ -6,19 +6,22 @@
 mod cli;
 #[doc(hidden)]
 pub mod client;
-#[doc(hidden)]
-pub mod fleet;
+mod fleet;
 mod install;
 mod inventory;
 mod join;
-#[doc(hidden)]
-pub mod member;
+#[cfg(test)]
+mod layout;
+mod member;
+mod mirror;
 #[doc(hidden)]
 pub mod model;
 mod pacing;
 #[doc(hidden)]
 pub mod pki;
 mod reload;
+#[doc(hidden)]
+pub mod remote;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]

@@ -1,12 +1,14 @@
-//! Quantities, selectors, queries and metric values. Nothing here does I/O.
+//! Quantities, selectors, queries, readings and failures. Nothing here does I/O.
 
 pub mod duration;
 pub mod exposition;
+pub mod failure;
 pub mod field_selector;
 pub mod labels;
 pub mod protobuf;
 pub mod quantity;
 pub mod query;
+pub mod readings;
 pub mod scope;
 pub mod selector;
 pub mod text;

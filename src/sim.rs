@@ -7,6 +7,8 @@ mod exporters;
 mod fault;
 mod listener;
 mod metrics;
+mod reply;
+mod shared;
 pub mod world;
 
 use std::net::SocketAddr;
@@ -21,24 +23,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::client::access::Access;
 use crate::pki::{Authority, YEAR, random_token};
 pub use fault::{Fault, Reach};
+use shared::Shared;
 use world::World;
-
-/// What a member's tasks share.
-struct Shared {
-    world: RwLock<World>,
-    fault: watch::Sender<Option<(Fault, Reach)>>,
-    /// The paths of the latest requests.
-    log: Mutex<std::collections::VecDeque<String>>,
-    metrics_requests: AtomicU64,
-    requests: AtomicU64,
-    bytes_sent: AtomicU64,
-    connections: AtomicU64,
-    round_trip: Duration,
-    /// How often the world has been opened for changes.
-    edits: AtomicU64,
-    /// The last list of all pods' metrics, with the count of edits at which it was made.
-    whole_list: Mutex<Option<(u64, http::Response<bytes::Bytes>)>>,
-}
 
 /// What a member has served since it started.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,8 +1,8 @@
 //! Feeds every parser that this project wrote. The first byte picks which.
 #![no_main]
 
-use fleet_metrics::member::decode::{usage::UsageDecoder, values};
-use fleet_metrics::member::scrape::{families::Families, kubelet::KubeletSample};
+use fleet_metrics::remote::adapter::decode::{usage::UsageDecoder, values};
+use fleet_metrics::remote::scrape::{families::Families, kubelet::KubeletSample};
 use fleet_metrics::model::duration::GoDuration;
 use fleet_metrics::model::field_selector::FieldSelector;
 use fleet_metrics::model::protobuf::Append;
@@ -13,7 +13,7 @@ use fleet_metrics::server::negotiate::read_clause;
 use fleet_metrics::server::request::RequestInfo;
 
 fn usage(kind: Kind, body: &[u8], is_protobuf: bool) {
-    let Ok((set, _)) = UsageDecoder::new(kind, &|_, _| None).decode(body, is_protobuf) else { return };
+    let Ok((set, _)) = UsageDecoder::new(kind).decode(body, is_protobuf) else { return };
     for sample in (0..set.count() as u32).map(|position| set.sample(position)) {
         for (_, amount) in sample.parts(kind).flat_map(|part| part.usage()) {
             assert!(amount.parse::<Quantity>().is_ok());

@@ -49,6 +49,8 @@ enum Scenario {
     Soak,
     /// A minute at saturation, to compare two builds of ours
     Quick,
+    /// Three minutes at the autoscalers' own pace, to compare two builds of ours
+    Paced,
 }
 
 #[tokio::main]
@@ -66,6 +68,7 @@ async fn main() {
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,
                 Scenario::Quick => standard::quick(peer).await,
+                Scenario::Paced => standard::paced(peer).await,
                 Scenario::Scraping => scraping::run().await,
                 Scenario::Soak => scale::soak().await,
             }

@@ -71,6 +71,26 @@ pub async fn quick(other_build: Option<&str>) {
     }
 }
 
+/// Each autoscaler asks every 15 s: all 6,800 of them, and then 300 that share no namespace.
+pub async fn paced(other_build: Option<&str>) {
+    let fleet: Fleet = STANDARD.start().await;
+    for ((work, name), autoscalers) in [(WORKS[0], 6_800), (WORKS[1], 6_800), (WORKS[0], 300)] {
+        let subject = Subject { is_ours: true, ..Subject::start(&fleet, other_build, "").await };
+        let probes: &[Probe] = &STANDARD.probes(work)[..autoscalers];
+        let measured: Measured =
+            measure(&fleet, &subject, probes, Pace::Autoscaler, [31, 30]).await;
+        println!(
+            "{autoscalers} x {name}: {:.3} ms of CPU, p99 {:.1} ms, {:.3} requests, {:.0} bytes, {:.0} MiB, {} flagged from cold",
+            measured.cpu_ms_per_query,
+            measured.p99_ms,
+            measured.requests_per_query,
+            measured.bytes_per_query,
+            measured.peak_mib,
+            measured.flagged_in_warm_up
+        );
+    }
+}
+
 /// Returns the figures of autoscaler queries at saturation.
 async fn common(fleet: &Fleet, subject: &Subject, report: &mut Report) -> Measured {
     report.add(subject, "CPU from start to whole answers (s)", subject.cpu().as_secs_f64());

@@ -13,7 +13,7 @@ use tower::ServiceExt;
 
 use super::flags::ServeFlags;
 use super::kubeconfigs;
-use super::serve::start_fleet;
+use super::running::start_fleet;
 use crate::client::{Client, JSON};
 use crate::inventory::kubeconfig_file;
 use crate::model::scope::Scope;
@@ -61,7 +61,7 @@ impl BackendFlags {
             start_fleet(&defaults, vec![kubeconfig_file::start(path.clone(), scope)?], None)?;
         fleet.until_ready().await;
         let token: String = crate::pki::random_token()?;
-        let (certificate, _) = super::serve::self_signed(&[])?;
+        let (certificate, _) = super::running::self_signed(&[])?;
         let app = crate::server::App::new(
             fleet,
             AccessControl::standalone(&token, Vec::new()),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::flags::ServeFlags;
-use super::serve::Signals;
+use super::running::Signals;
 use super::standalone;
 use super::terminal::say;
 use super::top;

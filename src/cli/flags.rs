@@ -8,11 +8,10 @@ use clap::Args;
 
 use super::inventories::InventoryFlags;
 use super::logging::LoggingFlags;
-use crate::member::Settings;
-use crate::member::bypass::MetricsServer;
-use crate::member::scrape::{NameFilter, ScrapeSettings};
+use crate::member::context::Settings;
 use crate::model::duration::parse_duration;
-use crate::server::auth::trust::TrustFlags;
+use crate::remote::scrape::{NameFilter, ScrapeSettings};
+use crate::server::auth::trust::{ProxyNames, TrustSettings};
 use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
@@ -70,24 +69,19 @@ pub struct MemberFlags {
 }
 
 impl MemberFlags {
-    pub fn settings(&self, metrics_server: Option<MetricsServer>, keeps: NameFilter) -> Settings {
+    pub fn settings(&self) -> Settings {
         Settings {
             max_age: self.max_age,
             max_stale: self.max_stale,
             member_timeout: self.member_timeout,
             qps: self.cluster_api_qps,
             burst: self.cluster_api_burst,
-            cache_entries: 0.into(),
-            cache_hits: 0.into(),
-            cache_misses: 0.into(),
-            metrics_server,
-            scrape: ScrapeSettings {
-                kubelets: self.scrape_kubelets,
-                pods: self.scrape_pods,
-                interval: self.scrape_interval,
-                keeps,
-            },
         }
+    }
+
+    pub fn scraping(&self, keeps: NameFilter) -> ScrapeSettings {
+        let (kubelets, pods) = (self.scrape_kubelets, self.scrape_pods);
+        ScrapeSettings { kubelets, pods, interval: self.scrape_interval, keeps }
     }
 }
 
@@ -139,6 +133,57 @@ pub struct ServingFlags {
     /// Where standalone mode writes the kubeconfig for kubectl
     #[arg(long, value_name = "FILE", default_value = "fleet-metrics.kubeconfig")]
     pub write_kubeconfig: PathBuf,
+}
+
+/// The flags about trust. Their names are those of every Kubernetes API server.
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Authentication")]
+pub struct TrustFlags {
+    /// CA of client certificates [default: the control plane's]
+    #[arg(long, value_name = "FILE")]
+    pub client_ca_file: Option<PathBuf>,
+    /// CA of the front proxy; with it, the other --requestheader flags replace the control plane's settings
+    #[arg(long, value_name = "FILE")]
+    pub requestheader_client_ca_file: Option<PathBuf>,
+    /// Common names that the front proxy may have [default: any]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub requestheader_allowed_names: Vec<String>,
+    /// Headers that carry the user's name
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-user")]
+    requestheader_username_headers: Vec<String>,
+    /// Headers that carry the user's UID
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',')]
+    requestheader_uid_headers: Vec<String>,
+    /// Headers that carry the user's groups
+    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-group")]
+    requestheader_group_headers: Vec<String>,
+    /// Prefixes of the headers that carry extra attributes
+    #[arg(long, value_name = "PREFIXES", value_delimiter = ',', default_value = "x-remote-extra-")]
+    requestheader_extra_headers_prefix: Vec<String>,
+    /// Do not read the control plane's authentication ConfigMap
+    #[arg(long, switch(false))]
+    authentication_skip_lookup: bool,
+    /// Start even if that ConfigMap cannot be read
+    #[arg(long, switch(false))]
+    authentication_tolerate_lookup_failure: bool,
+}
+
+impl TrustFlags {
+    pub fn settings(&self) -> TrustSettings {
+        TrustSettings {
+            client_ca_file: self.client_ca_file.clone(),
+            front_proxy_ca_file: self.requestheader_client_ca_file.clone(),
+            front_proxy: ProxyNames {
+                allowed_names: self.requestheader_allowed_names.clone(),
+                username_headers: self.requestheader_username_headers.clone(),
+                uid_headers: self.requestheader_uid_headers.clone(),
+                group_headers: self.requestheader_group_headers.clone(),
+                extra_prefixes: self.requestheader_extra_headers_prefix.clone(),
+            },
+            skips_lookup: self.authentication_skip_lookup,
+            tolerates_lookup_failure: self.authentication_tolerate_lookup_failure,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Args)]

@@ -149,7 +149,10 @@ impl SiteFlags {
     }
 }
 
-pub async fn enable(flags: EnableFlags) -> anyhow::Result<()> {
+pub async fn enable(
+    flags: EnableFlags,
+    check_server_flags: fn(&[String]) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let names: Vec<String> = flags
         .inventory
         .iter()
@@ -163,7 +166,7 @@ pub async fn enable(flags: EnableFlags) -> anyhow::Result<()> {
         .into_iter()
         .chain(flags.server_flags)
         .collect();
-    super::check_server_flags(&arguments).context("the server's flags")?;
+    check_server_flags(&arguments).context("the server's flags")?;
     let read = |path: &PathBuf| Files::default().read(path);
     let certificate: Option<Serving> =
         match (&flags.tls_cert_file, &flags.tls_private_key_file, &flags.ca_file) {

@@ -6,17 +6,17 @@ use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use tokio::sync::watch;
 
-use super::serve::follow_kubeconfig;
+use super::kubeconfigs::follow_kubeconfig;
 use crate::client::Client;
 use crate::client::access::Access;
-use crate::inventory::mirror::Key;
 use crate::inventory::untrusted::ExecPolicy;
 use crate::inventory::{
-    Inventory, Sources, admiralty, argocd, cluster_api, cluster_profile, config_map, karmada,
+    Clients, Inventory, admiralty, argocd, cluster_api, cluster_profile, config_map, karmada,
 };
-use crate::member::bypass::MetricsServer;
+use crate::mirror::Key;
 use crate::model::labels::is_dns_subdomain;
 use crate::reload::Files;
+use crate::remote::adapter::bypass::MetricsServer;
 use crate::switch::Switch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -134,7 +134,7 @@ impl InventoryFlags {
                 .context("--cluster-api-kubeconfig")?,
             None => control_plane.clone(),
         };
-        let sources = Sources {
+        let clients = Clients {
             control_plane: control_plane.clone(),
             management,
             own_access: own_access.clone(),
@@ -144,23 +144,23 @@ impl InventoryFlags {
         for kind in self.kinds()? {
             let mut inventory: Inventory = match kind {
                 InventoryKind::Karmada => karmada::start(&control_plane.typed()),
-                InventoryKind::Admiralty => admiralty::start(&sources),
-                InventoryKind::ClusterApi => cluster_api::start(&sources),
+                InventoryKind::Admiralty => admiralty::start(&clients),
+                InventoryKind::ClusterApi => cluster_api::start(&clients),
                 InventoryKind::ConfigMap => config_map::start(
-                    &sources,
+                    &clients,
                     &self.inventory_config_map.clone().unwrap_or_default(),
                 ),
                 InventoryKind::ClusterProfile => cluster_profile::start(
-                    &sources,
+                    &clients,
                     self.clusterprofile_provider_file.clone().unwrap_or_default(),
                 )?,
-                InventoryKind::Argocd => argocd::start(&sources, &self.argocd_namespace),
+                InventoryKind::Argocd => argocd::start(&clients, &self.argocd_namespace),
                 InventoryKind::None => continue,
             };
             if kind == InventoryKind::ClusterApi && self.cluster_api_join {
                 tokio::spawn(crate::join::run(
                     control_plane.clone(),
-                    sources.management.clone(),
+                    clients.management.clone(),
                     inventory.listings.clone(),
                 ));
             }

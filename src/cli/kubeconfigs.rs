@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use kube::config::Kubeconfig;
+use tokio::sync::watch;
 
 use crate::client::access::Access;
 use crate::client::kubeconfig;
-use crate::reload::Files;
+use crate::reload::{self, Files};
 
 /// The access of a context, and its default namespace.
 pub fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<(Access, String)> {
@@ -46,4 +47,14 @@ pub fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<(Acces
             .and_then(|context| context.namespace.clone())
             .unwrap_or_else(|| "default".to_owned()),
     ))
+}
+
+/// The access of a kubeconfig, or of the pod's service account, as its files change.
+pub fn follow_kubeconfig(path: Option<PathBuf>) -> anyhow::Result<watch::Receiver<Access>> {
+    reload::follow("control plane credentials", move |files| {
+        match &path {
+        Some(path) => kubeconfig::load(path, None, files),
+        None => kubeconfig::in_cluster(files).context("this is not a pod: give --kubeconfig or --member-kubeconfig, or try `fleet-metrics demo`"),
+    }
+    })
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 
 use super::flags::ServeFlags;
-use super::serve::{Server, listen, self_signed, start_fleet};
+use super::running::{Server, listen, self_signed, start_fleet};
 use super::terminal::{say, shell_word};
 use crate::client::access::Access;
 use crate::client::kubeconfig;

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::backend::{Backend, BackendFlags};
 use super::flags::ServeFlags;
-use super::serve::Signals;
+use super::running::Signals;
 use super::terminal::{say, say_json, say_safely, table};
 use crate::client::objects::{name_of, text_at};
 use crate::model::duration::parse_duration;

@@ -1,4 +1,4 @@
-//! Opens a connection to an API server: TCP, then a proxy if there is one, then TLS.
+//! Opens a connection to an API server: a byte stream from its transport, and then TLS.
 
 use std::io;
 use std::pin::Pin;
@@ -6,56 +6,23 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Uri, header};
+use http::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
-use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
-use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
+use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
-use percent_encoding::percent_decode_str;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_rustls::TlsConnector;
-use tower::{BoxError, Service, ServiceExt};
+use tower::{BoxError, Service};
 
 use super::access::Access;
-use super::failure::Failure;
-use super::session::{basic, header_map};
-use super::tls::{self, ClientIdentity};
+use super::tls::{self, ClientIdentity, Secured};
+use super::transport::{self, Socket, Transport, with_port};
+use crate::model::failure::Failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// HTTP/1.1 has no pings, so TCP has to notice a dead peer.
-const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
-
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
-
-type Dialing = BoxFuture<'static, Result<TokioIo<Box<dyn Socket>>, BoxError>>;
-
-#[derive(Clone)]
-struct Secured {
-    connector: TlsConnector,
-    name: ServerName<'static>,
-}
-
-impl Secured {
-    fn new(config: rustls::ClientConfig, host: &str) -> Result<Self, Failure> {
-        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
-            .map_err(|_| Failure::settings(format!("{host:?} is not a host name")))?;
-        Ok(Self { connector: Arc::new(config).into(), name })
-    }
-}
-
-#[derive(Clone)]
-enum Proxy {
-    Tunnel { address: Uri, tls: Option<Secured>, headers: HeaderMap },
-    Socks { address: Uri, login: Option<(String, String)> },
-}
 
 #[derive(Clone)]
 pub struct Connector {
-    proxy: Option<Proxy>,
+    transport: Arc<dyn Transport>,
     tls: Option<Secured>,
 }
 
@@ -71,26 +38,13 @@ impl Connector {
             let host: &str = access.server_name.as_deref().or(server.host()).unwrap_or_default();
             secured = Some(Secured::new(config, host)?);
         }
-        let proxy = access.proxy_url.as_deref().map(|url| Proxy::new(url, access)).transpose()?;
-        Ok(Self { proxy, tls: secured })
+        Ok(Self { transport: transport::choose(access)?, tls: secured })
     }
 
     async fn connect(self, server: Uri) -> Result<Stream, BoxError> {
         let default_port: u16 = if self.tls.is_some() { 443 } else { 80 };
-        let target: Uri = with_port(&server, default_port)?;
-        let socket: Box<dyn Socket> = match self.proxy {
-            None => dial(target, None).await?.into_inner(),
-            Some(Proxy::Tunnel { address, tls, headers }) => {
-                tunnel(address, tls, headers, target).await?.into_inner()
-            }
-            Some(Proxy::Socks { address, login }) => {
-                let mut socks = SocksV5::new(address, tcp());
-                if let Some((user, password)) = login {
-                    socks = socks.with_auth(user, password);
-                }
-                Box::new(socks.oneshot(target).await?.into_inner())
-            }
-        };
+        let socket: Box<dyn Socket> =
+            self.transport.open(with_port(&server, default_port)?).await?;
         let Some(Secured { connector, name }) = self.tls else {
             return Ok(Stream { socket: TokioIo::new(socket), is_http2: false });
         };
@@ -98,66 +52,6 @@ impl Connector {
         let is_http2: bool = secured.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok(Stream { socket: TokioIo::new(Box::new(secured)), is_http2 })
     }
-}
-
-impl Proxy {
-    fn new(url: &str, access: &Access) -> Result<Self, Failure> {
-        // The URL can hold a password, so it is never quoted.
-        let unusable = || Failure::settings("the proxy must be an http, https or socks5 URL");
-        let uri: Uri = url.parse().map_err(|_| unusable())?;
-        let decoded = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
-        let login: Option<(String, String)> =
-            uri.authority().and_then(|all| all.as_str().rsplit_once('@')).map(|(login, _)| {
-                let (user, password) = login.split_once(':').unwrap_or((login, ""));
-                (decoded(user), decoded(password))
-            });
-        let address = |default_port: u16| with_port(&uri, default_port).map_err(|_| unusable());
-        let mut headers: HeaderMap = header_map(&access.proxy_headers)?;
-        if let Some((user, password)) = &login {
-            headers.insert(header::PROXY_AUTHORIZATION, basic(user, password)?);
-        }
-        match uri.scheme_str() {
-            Some("http") => Ok(Self::Tunnel { address: address(80)?, tls: None, headers }),
-            Some("https") => {
-                let config = tls::for_proxy(access).map_err(Failure::settings)?;
-                let secured = Secured::new(config, uri.host().unwrap_or_default())?;
-                Ok(Self::Tunnel { address: address(443)?, tls: Some(secured), headers })
-            }
-            Some("socks5") => Ok(Self::Socks { address: address(1080)?, login }),
-            _ => Err(unusable()),
-        }
-    }
-}
-
-/// Just the host and port of `uri`, with the port spelled out.
-fn with_port(uri: &Uri, default_port: u16) -> Result<Uri, http::uri::InvalidUri> {
-    let (host, port) = (uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(default_port));
-    format!("http://{host}:{port}").parse()
-}
-
-fn tcp() -> HttpConnector {
-    let mut connector = HttpConnector::new();
-    connector.set_nodelay(true);
-    connector.set_keepalive(Some(TCP_KEEPALIVE));
-    connector.set_keepalive_interval(Some(TCP_KEEPALIVE));
-    connector
-}
-
-/// Boxed outside any `async` block, where the compiler cannot prove such a future `Send`.
-fn tunnel(proxy: Uri, tls: Option<Secured>, headers: HeaderMap, target: Uri) -> Dialing {
-    let to_proxy = tower::service_fn(move |address: Uri| dial(address, tls.clone()));
-    Box::pin(Tunnel::new(proxy, to_proxy).with_headers(headers).oneshot(target).err_into())
-}
-
-fn dial(address: Uri, tls: Option<Secured>) -> Dialing {
-    Box::pin(async move {
-        let socket = tcp().oneshot(address).await?.into_inner();
-        let socket: Box<dyn Socket> = match tls {
-            Some(Secured { connector, name }) => Box::new(connector.connect(name, socket).await?),
-            None => Box::new(socket),
-        };
-        Ok(TokioIo::new(socket))
-    })
 }
 
 impl Service<Uri> for Connector {

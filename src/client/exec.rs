@@ -17,8 +17,8 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::access::ExecPlugin;
-use super::failure::Failure;
-use super::{session, tls};
+use super::{headers, tls};
+use crate::model::failure::Failure;
 
 const RUN_TIMEOUT: Duration = Duration::from_secs(12);
 /// A plugin that fails, or whose credentials are refused, runs no more often than this.
@@ -130,7 +130,7 @@ fn parse_output(output: &[u8]) -> Option<Issued> {
     let pair = status.client_certificate_data.zip(status.client_key_data);
     let identity = pair.map(|(chain, key)| tls::certified_key(chain.as_bytes(), key.as_bytes()));
     let issued = Issued {
-        authorization: token.as_deref().map(session::bearer).transpose().ok()?,
+        authorization: token.as_deref().map(headers::bearer).transpose().ok()?,
         identity: identity.transpose().ok()?,
         expires: status.expiration_timestamp.map(|time| time.parse()).transpose().ok()?,
     };

@@ -9,7 +9,7 @@ use kube::api::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::failure::Failure;
+use crate::model::failure::Failure;
 
 const FIELD_MANAGER: &str = "fleet-metrics";
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -21,6 +21,19 @@ pub struct ObjectError {
     verb: &'static str,
     what: String,
     pub failure: Failure,
+}
+
+impl From<&kube::Error> for Failure {
+    fn from(error: &kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::status(status.code, &status.message),
+            kube::Error::SerdeError(_) => Self::invalid("unexpected JSON content"),
+            kube::Error::Service(cause) => {
+                cause.downcast_ref().cloned().unwrap_or_else(|| Self::unreachable(error))
+            }
+            _ => Self::unreachable(error),
+        }
+    }
 }
 
 pub fn resource(api_version: &str, kind: &str) -> ApiResource {

@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::ReplyBody;
-use super::failure::Failure;
+use super::session::ReplyBody;
+use crate::model::failure::Failure;
 use crate::model::protobuf;
 
 /// The longest `Retry-After` that is honoured, so that one header cannot silence a member.

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::Full;
 use hyper::body::{Body, Frame, Incoming};
 use hyper_util::client::legacy::Client as HttpClient;
@@ -17,8 +16,9 @@ use parking_lot::Mutex;
 use super::access::Access;
 use super::connector::Connector;
 use super::exec::ExecCredentials;
-use super::failure::Failure;
+use super::headers::{basic, bearer, header_map};
 use super::tls::{self, ClientIdentity};
+use crate::model::failure::Failure;
 
 /// API servers allow as few as 100 streams on a connection, and watches hold theirs for good.
 const STREAMS_PER_CONNECTION: usize = 90;
@@ -131,34 +131,6 @@ fn parse_server(server: &str) -> Result<Uri, Failure> {
     url.parse().ok().filter(is_usable).ok_or_else(|| {
         Failure::settings("the server's address must be an http or https URL with no user or query")
     })
-}
-
-pub(super) fn header_map(pairs: &[(String, String)]) -> Result<HeaderMap, Failure> {
-    let mut headers = HeaderMap::new();
-    for (name, value) in pairs {
-        let name: HeaderName = name
-            .parse()
-            .map_err(|_| Failure::settings(format!("{name:?} is not a header name")))?;
-        let value: HeaderValue = sensitive(value, &format!("the value of header {name}"))?;
-        headers.try_append(name, value).map_err(Failure::settings)?;
-    }
-    Ok(headers)
-}
-
-pub(super) fn bearer(token: &str) -> Result<HeaderValue, Failure> {
-    sensitive(&format!("Bearer {}", token.trim()), "the token")
-}
-
-pub(super) fn basic(user: &str, password: &str) -> Result<HeaderValue, Failure> {
-    let encoded: String = BASE64_STANDARD.encode(format!("{user}:{password}"));
-    sensitive(&format!("Basic {encoded}"), "the password")
-}
-
-fn sensitive(text: &str, what: &str) -> Result<HeaderValue, Failure> {
-    let mut value = HeaderValue::from_str(text)
-        .map_err(|_| Failure::settings(format!("{what} holds a control character")))?;
-    value.set_sensitive(true);
-    Ok(value)
 }
 
 /// A response body that counts against its connection until it is dropped.

@@ -11,8 +11,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_rustls::TlsConnector;
 
 use super::access::Access;
+use crate::model::failure::Failure;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds small and static")]
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -87,6 +89,21 @@ fn trusting(
     } else {
         builder.with_root_certificates(roots()?)
     })
+}
+
+/// What it takes to begin TLS with one host.
+#[derive(Clone)]
+pub struct Secured {
+    pub connector: TlsConnector,
+    pub name: ServerName<'static>,
+}
+
+impl Secured {
+    pub fn new(config: ClientConfig, host: &str) -> Result<Self, Failure> {
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
+            .map_err(|_| Failure::settings(format!("{host:?} is not a host name")))?;
+        Ok(Self { connector: Arc::new(config).into(), name })
+    }
 }
 
 /// The certificate that new connections present. An exec plugin can replace it.

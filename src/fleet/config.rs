@@ -64,6 +64,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Whether equal series in several members are taken for one thing that they all read.
+    pub fn is_shared_source(self) -> bool {
+        self.merge == Merge::Max && !self.is_by_rule
+    }
+
     pub fn merge_for(self, context: &ValueContext) -> Merge {
         if context.is_mean && !self.is_by_rule { Merge::Mean } else { self.merge }
     }

@@ -1,63 +1,93 @@
 //! Starts, updates and stops members to match what the inventories list.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use arc_swap::ArcSwap;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::{Fleet, Listed, Roster};
+use super::roster::{Listed, Roster};
 use crate::client::access::Access;
-use crate::client::failure::Failure;
 use crate::inventory::names::{member_name, with_hash};
 use crate::inventory::{Inventory, MemberSpec, Presence, notify_on_change};
-use crate::member::{Member, Settings};
+use crate::member::Member;
+use crate::member::cache::Counters;
+use crate::member::context::Settings;
+use crate::model::failure::Failure;
 use crate::model::scope::Scope;
+use crate::remote::{Remote, SourceOptions};
 
 /// After this long the server is ready even if some members have not answered.
 const LONGEST_START: Duration = Duration::from_secs(30);
 
 struct Running {
-    member: Arc<Member>,
+    remote: Arc<Remote>,
     access: Result<Arc<Access>, String>,
+}
+
+/// What the controller keeps current for everyone else.
+#[derive(Default)]
+pub struct Published {
+    pub roster: ArcSwap<Roster>,
+    /// Once true, it stays true: a failing member must not take the server out of service.
+    pub is_ready: watch::Sender<bool>,
+    pub counters: Arc<Counters>,
 }
 
 struct Controller {
     inventories: Vec<Inventory>,
-    settings: Arc<Settings>,
+    settings: Settings,
+    options: SourceOptions,
+    counters: Arc<Counters>,
     running: BTreeMap<String, Running>,
     problems: BTreeMap<&'static str, Failure>,
 }
 
-pub async fn run(fleet: Arc<Fleet>, inventories: Vec<Inventory>) {
-    let changed = Arc::new(Notify::new());
-    inventories
-        .iter()
-        .for_each(|inventory| notify_on_change(inventory.listings.clone(), changed.clone()));
-    let mut controller = Controller {
+pub fn start(
+    inventories: Vec<Inventory>,
+    settings: Settings,
+    options: SourceOptions,
+) -> Arc<Published> {
+    let unread = inventories.iter().map(|inventory| (inventory.name, "starting".to_owned()));
+    let roster = ArcSwap::from_pointee(Roster { unread: unread.collect(), ..Roster::default() });
+    let published = Arc::new(Published { roster, ..Published::default() });
+    let controller = Controller {
         inventories,
-        settings: fleet.settings.clone(),
+        settings,
+        options,
+        counters: published.counters.clone(),
         running: BTreeMap::new(),
         problems: BTreeMap::new(),
     };
+    tokio::spawn(run(controller, published.clone()));
+    published
+}
+
+async fn run(mut controller: Controller, published: Arc<Published>) {
+    let changed = Arc::new(Notify::new());
+    for inventory in &controller.inventories {
+        notify_on_change(inventory.listings.clone(), changed.clone());
+    }
     let latest_start: Instant = Instant::now() + LONGEST_START;
     loop {
         let (roster, is_complete) = controller.reconcile();
         let roster = Arc::new(roster);
-        fleet.roster.store(roster.clone());
+        published.roster.store(roster.clone());
+        let is_ready: bool = *published.is_ready.borrow();
         let become_ready = async {
             while !(is_complete && roster.members.iter().all(|member| member.is_settled()))
                 && Instant::now() < latest_start
             {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
-            fleet.is_ready.send_replace(true);
+            published.is_ready.send_replace(true);
             tracing::info!(members = roster.members.len(), "ready");
         };
         tokio::select! {
             () = changed.notified() => {}
-            () = become_ready, if !fleet.is_ready() => {}
+            () = become_ready, if !is_ready => {}
         }
     }
 }
@@ -79,7 +109,6 @@ impl Controller {
             );
         }
         let mut previous: BTreeMap<String, Running> = std::mem::take(&mut self.running);
-        let mut virtual_nodes: HashMap<String, String> = HashMap::new();
         for (name, (inventory, MemberSpec { presence, scope, virtual_node, .. })) in specs {
             let (running, absence): (Option<Running>, Option<String>) =
                 match (presence, previous.remove(&name)) {
@@ -96,28 +125,18 @@ impl Controller {
                         (None, Some(reason))
                     }
                 };
-            let member: Option<Arc<Member>> =
-                running.as_ref().map(|running| running.member.clone());
-            roster.members.extend(member.clone());
-            roster.listed.push(Listed {
-                name: name.clone(),
-                inventory,
-                member: member.ok_or(absence.unwrap_or_default()),
-            });
-            virtual_nodes.extend(virtual_node.map(|node| (name.clone(), node)));
+            let remote: Option<Arc<Remote>> =
+                running.as_ref().map(|running| running.remote.clone());
+            roster.members.extend(remote.as_ref().map(|remote| remote.member.clone()));
+            let remote = remote.ok_or(absence.unwrap_or_default());
+            roster.listed.push(Listed { name: name.clone(), inventory, remote });
+            roster.virtual_nodes.extend(virtual_node.map(|node| (name.clone(), node)));
             self.running.extend(running.map(|running| (name, running)));
         }
         previous.keys().for_each(|name| {
             tracing::info!(member = name, reason = "no longer listed", "member stopped")
         });
-        (
-            Roster {
-                virtual_nodes: Arc::new(virtual_nodes),
-                problems: self.problems.clone(),
-                ..roster
-            },
-            is_complete,
-        )
+        (Roster { problems: self.problems.clone(), ..roster }, is_complete)
     }
 
     /// Every listed cluster under a name of its own.
@@ -176,27 +195,21 @@ impl Controller {
     ) -> Running {
         // Another address may be another cluster, whose pods the old index would misdescribe.
         let is_same = |running: &Running| {
-            *running.member.scope() == scope
-                && access.as_ref().map_or(true, |access| running.member.is_at(access))
+            running.remote.member.scope == scope
+                && access.as_ref().map_or(true, |access| running.remote.is_at(access))
         };
         match running.filter(is_same) {
             Some(running) if running.access == access => running,
             Some(running) => {
                 tracing::info!(member = name, "member's credentials changed");
-                running.member.replace_access(access.as_deref());
+                running.remote.replace_access(access.as_deref());
                 Running { access, ..running }
             }
             None => {
                 tracing::info!(member = name, "member started");
-                Running {
-                    member: Arc::new(Member::start(
-                        name,
-                        access.as_deref(),
-                        scope,
-                        self.settings.clone(),
-                    )),
-                    access,
-                }
+                let member = Member::start(name, scope, self.settings, &self.counters);
+                let remote = Arc::new(Remote::start(member, access.as_deref(), &self.options));
+                Running { remote, access }
             }
         }
     }

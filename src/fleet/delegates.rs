@@ -4,44 +4,46 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::{Fleet, Question};
-use crate::inventory::admiralty::ProxyPod;
-use crate::member::Member;
+use super::fan_out::{FleetQuery, fan_out};
+use super::roster::Roster;
+use super::shares::{Share, Shares};
+use crate::inventory::{ProxyPod, ProxyPods};
+use crate::member::evidence::View;
 use crate::model::labels::Labels;
-use crate::model::query::{Kind, Pick, Query};
+use crate::model::query::{Api, Kind, Pick, Query};
+use crate::model::readings::{Gap, Readings};
 use crate::model::selector::Selector;
+use crate::model::usage::{BodyWriter, Sample, UsageSetBuilder};
+use crate::model::value::{CustomValue, ValueContext};
 
 const PARENT_UID: &str = "multicluster.admiralty.io/parent-uid";
 const PROXY_MARK: &str = "multicluster.admiralty.io/has-finalizer";
 /// Above this many proxies all delegates are fetched, rather than naming each in the URL.
 const MAX_NAMED_PARENTS: usize = 50;
 
-pub struct Proxy {
-    pub namespace: String,
-    pub name: String,
-    pub pod: Arc<ProxyPod>,
+const UNKNOWN_DELEGATES: &str =
+    "its delegate pods are not known yet, or its credentials lack the role in manifests/member";
+
+struct Proxy {
+    namespace: String,
+    name: String,
+    pod: Arc<ProxyPod>,
 }
 
 /// The proxy pods that bear on one query.
+#[derive(Default)]
 pub struct Delegation {
     /// Those that the query picks, by UID.
     picked: HashMap<String, Proxy>,
     uids: HashSet<String>,
     names: HashSet<String>,
-    virtual_nodes: Arc<HashMap<String, String>>,
 }
 
-impl Fleet {
+impl Delegation {
     /// `None` unless the query is about pods, in a place that has proxy pods.
-    pub(super) fn delegation(&self, query: &Query) -> Option<Delegation> {
-        let proxies = self.proxy_pods.as_ref().filter(|_| query.kind() == Some(Kind::Pod))?.read();
-        let virtual_nodes = self.roster.load().virtual_nodes.clone();
-        let mut delegation = Delegation {
-            picked: HashMap::new(),
-            uids: HashSet::new(),
-            names: HashSet::new(),
-            virtual_nodes,
-        };
+    pub fn of(query: &Query, proxies: &ProxyPods) -> Option<Self> {
+        query.kind().filter(|kind| *kind == Kind::Pod)?;
+        let (proxies, mut delegation) = (proxies.read(), Self::default());
         let from =
             proxies.objects.range((query.namespace.clone().unwrap_or_default(), String::new())..);
         for ((namespace, name), pod) in from
@@ -58,46 +60,124 @@ impl Fleet {
         }
         (!delegation.uids.is_empty()).then_some(delegation)
     }
-}
 
-impl Delegation {
+    /// The shares of a fan-out, with each delegate under its proxy's name and labels.
+    pub async fn fan_out(&self, roster: &Roster, asked: &FleetQuery) -> Shares {
+        let query: &Query = &asked.query;
+        let delegates = async {
+            let query = Query { pick: Pick::Matching(self.selector()?), ..query.clone() };
+            Some(fan_out(roster, &FleetQuery { query, ..asked.clone() }).await)
+        };
+        let (mut shares, delegates) = tokio::join!(fan_out(roster, asked), delegates);
+        for Share { member, verdict } in &mut shares.list {
+            let Some(View { readings, rows, .. }) = verdict.view_mut() else { continue };
+            rows.retain(|row| {
+                let labels: Option<Labels> = labels_at(roster, member, query, readings, *row);
+                !labels.is_some_and(|labels| self.hides(readings.key_at(query, *row).1, &labels))
+            });
+        }
+        if let Some(mut delegates) = delegates {
+            self.rename(roster, query, &mut delegates.list);
+            shares.list.extend(delegates.list);
+            shares.list.sort_by(|a, b| a.member.cmp(&b.member));
+        }
+        shares
+    }
+
     /// Whether a member's pod is a delegate or a proxy, and so must not also count as itself.
-    pub fn hides(&self, name: &str, labels: &Labels) -> bool {
+    fn hides(&self, name: &str, labels: &Labels) -> bool {
         labels.get(PARENT_UID).is_some_and(|uid| self.uids.contains(uid))
             || labels.get(PROXY_MARK).is_some() && self.names.contains(name)
     }
 
-    /// The question that finds the delegates of the picked proxies, if there are any.
-    pub fn delegates_question(&self, asked: &Question) -> Option<Question> {
-        let selector: Selector = match self.picked.len() {
-            0 => return None,
+    /// Finds the delegates of the picked proxies, if there are any.
+    fn selector(&self) -> Option<Selector> {
+        match self.picked.len() {
+            0 => None,
             1..=MAX_NAMED_PARENTS => {
-                Selector::one_of(PARENT_UID, self.picked.keys().cloned().collect())
+                Some(Selector::one_of(PARENT_UID, self.picked.keys().cloned().collect()))
             }
-            _ => PARENT_UID.parse().ok()?,
-        };
-        Some(Question {
-            query: Query { pick: Pick::Matching(selector), ..asked.query.clone() },
-            ..asked.clone()
-        })
+            _ => PARENT_UID.parse().ok(),
+        }
     }
 
     /// Pairs each picked proxy with one delegate. While a pod is being scheduled it has a candidate
     /// in several targets, and the one behind its virtual node wins.
-    pub fn assign<'a, T>(
-        &self,
-        candidates: impl Iterator<Item = (&'a Member, &'a str, Labels, T)>,
-    ) -> Vec<(&Proxy, &'a Member, T)> {
-        let mut assigned: HashMap<&str, (&Proxy, &Member, T)> = HashMap::new();
-        for (member, namespace, labels, item) in candidates {
-            let parent = labels.get(PARENT_UID).and_then(|uid| self.picked.get(uid));
-            let Some(proxy) = parent.filter(|proxy| proxy.namespace == namespace) else { continue };
-            let is_bound_here: bool =
-                self.virtual_nodes.get(member.name()) == Some(&proxy.pod.node);
-            if is_bound_here || !assigned.contains_key(proxy.pod.uid.as_str()) {
-                assigned.insert(&proxy.pod.uid, (proxy, member, item));
+    fn rename(&self, roster: &Roster, query: &Query, shares: &mut [Share]) {
+        let mut winners: HashMap<&str, (usize, u32, &Proxy)> = HashMap::new();
+        for (position, Share { member, verdict }) in shares.iter_mut().enumerate() {
+            let Some(View { readings, rows, gaps, .. }) = verdict.view_mut() else { continue };
+            for row in rows.iter().copied() {
+                let Some(labels) = labels_at(roster, member, query, readings, row) else {
+                    gaps.push(Gap::missing(UNKNOWN_DELEGATES));
+                    continue;
+                };
+                let parent = labels.get(PARENT_UID).and_then(|uid| self.picked.get(uid));
+                let namespace: &str = readings.key_at(query, row).0;
+                let Some(proxy) = parent.filter(|it| it.namespace == namespace) else { continue };
+                let is_bound_here: bool =
+                    roster.virtual_nodes.get(&**member) == Some(&proxy.pod.node);
+                if is_bound_here || !winners.contains_key(proxy.pod.uid.as_str()) {
+                    winners.insert(&proxy.pod.uid, (position, row, proxy));
+                }
             }
         }
-        assigned.into_values().collect()
+        let mut by_share: Vec<Vec<(u32, &Proxy)>> = vec![Vec::new(); shares.len()];
+        winners
+            .into_values()
+            .for_each(|(position, row, proxy)| by_share[position].push((row, proxy)));
+        for (share, pairs) in shares.iter_mut().zip(by_share) {
+            let Some(view) = share.verdict.view_mut() else { continue };
+            view.readings = Arc::new(as_proxies(query.api(), &view.readings, pairs));
+            view.rows = view.readings.select(query, &Pick::All);
+        }
     }
+}
+
+/// A pod's labels. The index may have learnt them since a custom value was fetched.
+fn labels_at(
+    roster: &Roster,
+    member: &str,
+    query: &Query,
+    readings: &Readings,
+    row: u32,
+) -> Option<Labels> {
+    let Some(value) = readings.custom.get(row as usize) else {
+        return Some(readings.usage.sample(row).labels.clone());
+    };
+    let (namespace, name) = readings.key_at(query, row);
+    let indexed =
+        || roster.member(member)?.indexes.pods.read(|all| all.labels(namespace, name).cloned());
+    value.labels.clone().or_else(indexed)
+}
+
+/// A sidecar that the proxy lacks is left out, because its usage would be set against requests
+/// that do not include it.
+fn as_proxies(api: Api, delegates: &Readings, mut pairs: Vec<(u32, &Proxy)>) -> Readings {
+    pairs.sort_by_key(|(_, proxy)| (&proxy.namespace, &proxy.name));
+    let (mut usage, mut body, mut custom) = (UsageSetBuilder::default(), Vec::new(), Vec::new());
+    for (row, Proxy { name, pod, .. }) in pairs {
+        if api == Api::Custom {
+            let CustomValue { context, reading, .. } = &delegates.custom[row as usize];
+            let (uid, resource_version): (String, String) = Default::default();
+            let context = Arc::new(ValueContext { uid, resource_version, ..(**context).clone() });
+            let labels: Option<Labels> = Some(pod.labels.clone());
+            custom.push(CustomValue {
+                name: name.as_str().into(),
+                labels,
+                context,
+                reading: *reading,
+            });
+            continue;
+        }
+        let sample: Sample<'_> = delegates.usage.sample(row);
+        let mut writer = BodyWriter::new(&mut body, sample.timestamp(), sample.window());
+        for container in
+            sample.parts(Kind::Pod).filter(|it| pod.containers.iter().any(|own| own == it.name))
+        {
+            writer.part(Kind::Pod, container.name, &container.usage().collect::<Vec<_>>());
+        }
+        usage.push(Sample { name, labels: &pod.labels, body: &body, ..sample });
+    }
+    Readings { usage: Arc::new(usage.finish()), custom, ..Readings::default() }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::QueryError;
 use super::config::Namesakes;
+use super::shares::QueryError;
 use super::usage::UsageList;
 use crate::model::quantity::Quantity;
 use crate::model::usage::{BodyWriter, Sample, UsageSetBuilder};
@@ -49,13 +49,13 @@ struct Rewrite<'a> {
 
 impl<'a> Rewrite<'a> {
     fn new(list: &'a UsageList) -> Self {
-        Self { list, kept: vec![Vec::new(); list.sources.len()], added: BTreeMap::new() }
+        Self { list, kept: vec![Vec::new(); list.origins.len()], added: BTreeMap::new() }
     }
 
     fn keep(&mut self, group: Range<usize>) {
         self.list.order[group]
             .iter()
-            .for_each(|(source, row)| self.kept[*source as usize].push(*row));
+            .for_each(|(origin, row)| self.kept[*origin as usize].push(*row));
     }
 
     fn add(&mut self, cluster: String, sample: Sample<'_>) {
@@ -63,13 +63,13 @@ impl<'a> Rewrite<'a> {
     }
 
     fn finish(mut self) -> UsageList {
-        let mut sources = self.list.sources.clone();
+        let mut origins = self.list.origins.clone();
         for (cluster, builder) in self.added {
             let set = builder.finish();
             self.kept.push((0..set.count() as u32).collect());
-            sources.push((cluster, Arc::new(set)));
+            origins.push((cluster.into(), Arc::new(set)));
         }
-        UsageList::merge(self.list.kind, sources, &self.kept)
+        UsageList::merge(self.list.kind, origins, &self.kept)
     }
 }
 

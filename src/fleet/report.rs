@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, Listed};
+use super::roster::{Listed, Roster};
+use super::twins::are_twins;
 use crate::member::Member;
-use crate::member::scrape::ScrapeSettings;
-use crate::model::query::{Api, Kind};
+use crate::model::query::Api;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct FleetReport {
@@ -29,6 +29,12 @@ pub enum ClusterState {
     Failing,
 }
 
+impl ClusterState {
+    pub fn is_running(self) -> bool {
+        self != Self::NotReady
+    }
+}
+
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterReport {
@@ -45,42 +51,35 @@ pub struct ClusterReport {
     pub latency_seconds: Option<f64>,
 }
 
-impl Fleet {
-    pub fn report(&self) -> FleetReport {
-        let roster = self.roster.load();
-        let items = roster.listed.iter().map(|Listed { name, inventory, member }| {
-            let report: ClusterReport = match member {
-                Ok(member) => describe(member, &roster.members, &self.settings.scrape),
-                Err(reason) => {
-                    ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
-                }
-            };
-            ClusterReport { name: name.clone(), inventory: (*inventory).to_owned(), ..report }
-        });
-        let inventories = self.inventories.iter().map(|name| InventoryReport {
-            name: (*name).to_owned(),
-            problem: roster.problems.get(name).map(ToString::to_string),
-        });
-        FleetReport { items: items.collect(), inventories: inventories.collect() }
-    }
+pub fn report(roster: &Roster, inventories: &[&'static str]) -> FleetReport {
+    let items = roster.listed.iter().map(|Listed { name, inventory, remote }| {
+        let report: ClusterReport = match remote {
+            Ok(remote) => describe(&remote.member, roster),
+            Err(reason) => {
+                ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
+            }
+        };
+        ClusterReport { name: name.clone(), inventory: (*inventory).to_owned(), ..report }
+    });
+    let inventories = inventories.iter().map(|name| InventoryReport {
+        name: (*name).to_owned(),
+        problem: roster.problems.get(name).map(ToString::to_string),
+    });
+    FleetReport { items: items.collect(), inventories: inventories.collect() }
 }
 
-fn describe(
-    member: &Member,
-    all: &[std::sync::Arc<Member>],
-    scrape: &ScrapeSettings,
-) -> ClusterReport {
-    let (health, catalog, identity) = (member.health(), member.catalog(), member.identity());
-    let served = Api::ALL.into_iter().filter_map(|api| {
-        let version: &str =
-            catalog.as_ref()?.version(api).or(scrape.stands_in_for(api).then_some("scraped"))?;
-        Some(format!("{}/{version}", api.group()))
-    });
+fn describe(member: &Member, roster: &Roster) -> ClusterReport {
+    let health = member.context.health.report();
+    let served = Api::ALL
+        .into_iter()
+        .filter_map(|api| Some(format!("{}/{}", api.group(), member.sources.current(api)?.name())));
     let apis: Vec<String> = served.collect();
     let twin = || {
-        all.iter()
+        roster
+            .members
+            .iter()
             .take_while(|other| other.name() != member.name())
-            .find(|other| other.identity().is_same(identity))
+            .find(|other| are_twins(other, member))
     };
     let (state, reason): (ClusterState, Option<String>) = match health.problem {
         Some(problem) => (ClusterState::Failing, Some(problem)),
@@ -97,8 +96,8 @@ fn describe(
     ClusterReport {
         state,
         reason,
-        pods: member.index_of(Kind::Pod).total(),
-        nodes: member.index_of(Kind::Node).total(),
+        pods: member.indexes.pods.total(),
+        nodes: member.indexes.nodes.total(),
         apis,
         data_age_seconds: health.data_age.map(|age| age.as_secs_f64()),
         latency_seconds: health.latency.map(|latency| latency.as_secs_f64()),

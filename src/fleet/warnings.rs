@@ -1,22 +1,20 @@
-//! Decides what members' failures mean for an answer, and puts them into few words.
+//! Puts what went wrong in a fan-out into few words.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Answer, QueryError};
-use crate::member::Gap;
-use crate::model::query::Query;
 use crate::model::text::printable;
 
 /// With these, the warnings of one answer stay under 4 KiB however many members fail.
 const MAX_NAMES: usize = 5;
 const MAX_CAUSES: usize = 5;
+const MAX_NOTES: usize = 8;
 const MAX_CAUSE_LENGTH: usize = 160;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
-    /// Left out, though it may hold a share of a merged value.
-    ShareMissing,
+    /// Left out, though it may hold a share.
+    Missing,
     LeftOut,
     /// Some of its objects are left out.
     Incomplete,
@@ -24,132 +22,33 @@ pub enum Effect {
     Stale(Duration),
 }
 
-#[derive(Debug)]
-struct Trouble {
-    member: String,
-    cause: String,
-    effect: Effect,
-}
-
-/// What went wrong in one fan-out.
+/// For each pair of effect and cause: the members, and the age of the oldest data in use.
 #[derive(Debug, Default)]
-pub struct Troubles {
-    troubles: Vec<Trouble>,
-    notes: Vec<String>,
-    has_answer: bool,
-    /// Some member's index shows that it has nothing to add.
-    has_voucher: bool,
-    /// A member known or presumed to have something to add was left out.
-    lacks_concerned: bool,
-    lacks_inventory: bool,
-}
+pub struct Warnings<'a>(BTreeMap<(Effect, &'a str), (Vec<&'a str>, Duration)>);
 
-impl Troubles {
-    pub fn note_unread(&mut self, inventories: &[(&'static str, String)]) {
-        if !std::mem::replace(&mut self.lacks_inventory, !inventories.is_empty()) {
-            self.notes.extend(
-                inventories
-                    .iter()
-                    .map(|(name, cause)| format!("inventory {name} has not been read: {cause}")),
-            );
+impl<'a> Warnings<'a> {
+    /// Members have to come in name order.
+    pub fn add(&mut self, member: &'a str, effect: Effect, cause: &'a str) {
+        let (effect, age): (Effect, Duration) = match effect {
+            Effect::Stale(age) => (Effect::Stale(Duration::ZERO), age),
+            other => (other, Duration::ZERO),
+        };
+        let (members, oldest) = self.0.entry((effect, cause)).or_default();
+        // A member may have been asked more than once.
+        if members.last() != Some(&member) {
+            members.push(member);
         }
+        *oldest = age.max(*oldest);
     }
 
-    pub fn add(&mut self, member: &str, cause: String, effect: Effect, is_concerned: bool) {
-        self.lacks_concerned |= is_concerned && effect <= Effect::LeftOut;
-        self.troubles.push(Trouble { member: member.to_owned(), cause, effect });
-    }
-
-    /// Adds the gaps that bear on `query`. `is_wider` says that they come from a wider one.
-    pub fn add_gaps(&mut self, member: &str, query: &Query, is_wider: bool, gaps: &[Gap]) {
-        let missing: Effect =
-            if query.kind().is_some() { Effect::Incomplete } else { Effect::ShareMissing };
-        for Gap { namespace, name, labels, flaw } in gaps {
-            if !is_wider
-                || query.namespace.as_ref().is_none_or(|asked| asked == namespace)
-                    && query.pick.admits(name, labels)
-            {
-                self.add(
-                    member,
-                    flaw.cause.clone(),
-                    flaw.stale_for.map_or(missing, Effect::Stale),
-                    true,
-                );
-            }
-        }
-    }
-
-    pub fn note(&mut self, warning: String) {
-        self.notes.push(warning);
-    }
-
-    pub fn note_answer(&mut self) {
-        self.has_answer = true;
-    }
-
-    pub fn note_voucher(&mut self) {
-        self.has_voucher = true;
-    }
-
-    fn has(&self, effect: Effect) -> bool {
-        self.troubles.iter().any(|trouble| trouble.effect == effect)
-    }
-
-    /// A list may be partial, but is never empty just because members failed.
-    pub fn into_list<T>(self, value: T, is_empty: bool) -> Result<Answer<T>, QueryError> {
-        let nobody_spoke: bool = !self.has_answer && !self.has_voucher && self.has(Effect::LeftOut);
-        let is_doubtful: bool =
-            self.lacks_concerned || self.lacks_inventory || self.has(Effect::Incomplete);
-        if is_empty && (is_doubtful || nobody_spoke) {
-            return Err(self.unavailable());
-        }
-        Ok(Answer { value, warnings: self.describe() })
-    }
-
-    /// "Not found" is only said when every member could be asked.
-    pub fn into_found<T>(self, value: Option<T>) -> Result<Answer<T>, QueryError> {
-        match value {
-            Some(value) => Ok(Answer { value, warnings: self.describe() }),
-            None if self.troubles.is_empty() && !self.lacks_inventory => Err(QueryError::NotFound),
-            None => Err(self.unavailable()),
-        }
-    }
-
-    /// A number with a share missing would look like a fall in load, so it is refused.
-    pub fn require_whole(&self) -> Result<(), QueryError> {
-        if !self.has(Effect::ShareMissing) {
-            return Ok(());
-        }
-        Err(QueryError::Unavailable(format!(
-            "refusing to answer with a partial value: {}",
-            self.describe().join("; ")
-        )))
-    }
-
-    fn unavailable(&self) -> QueryError {
-        QueryError::Unavailable(format!("no member could answer: {}", self.describe().join("; ")))
-    }
-
-    /// One line for each pair of effect and cause, the gravest first.
-    fn describe(&self) -> Vec<String> {
-        let mut groups: BTreeMap<(Effect, &str), (Vec<&str>, Duration)> = BTreeMap::new();
-        for Trouble { member, cause, effect } in &self.troubles {
-            let (effect, age) = match effect {
-                Effect::Stale(age) => (Effect::Stale(Duration::ZERO), *age),
-                other => (*other, Duration::ZERO),
-            };
-            let (members, oldest) = groups.entry((effect, cause)).or_default();
-            // A member may have been asked more than once.
-            if !members.contains(&member.as_str()) {
-                members.push(member);
-            }
-            *oldest = age.max(*oldest);
-        }
+    /// The `notes`, and then one line for each pair of effect and cause, the gravest first.
+    pub fn into_lines(self, notes: impl Iterator<Item = &'a String>) -> Vec<String> {
+        let Self(groups) = self;
         let mut lines: Vec<String> =
-            self.notes.iter().map(|note| printable(note, 2 * MAX_CAUSE_LENGTH)).collect();
+            notes.take(MAX_NOTES).map(|note| printable(note, 2 * MAX_CAUSE_LENGTH)).collect();
         for ((effect, cause), (members, oldest)) in groups.iter().take(MAX_CAUSES) {
             let what: String = match effect {
-                Effect::ShareMissing | Effect::LeftOut => "left out".to_owned(),
+                Effect::Missing | Effect::LeftOut => "left out".to_owned(),
                 Effect::Incomplete => "partly left out".to_owned(),
                 Effect::Stale(_) => format!("answered from data {}s old", oldest.as_secs()),
             };
@@ -187,12 +86,11 @@ mod tests {
 
     #[test]
     fn hundreds_of_failures_stay_short() {
-        let mut troubles = Troubles::default();
-        for number in 0..900 {
-            let cause = format!("{}{}", number % 30, "\r\n\"x".repeat(200));
-            troubles.add(&format!("{number:063}"), cause, Effect::LeftOut, true);
-        }
-        let lines = troubles.describe();
+        let cause = |number: usize| format!("{}{}", number % 30, "\r\n\"x".repeat(200));
+        let failing: Vec<_> = (0..900).map(|n| (format!("{n:063}"), cause(n))).collect();
+        let mut warnings = Warnings::default();
+        failing.iter().for_each(|(name, cause)| warnings.add(name, Effect::LeftOut, cause));
+        let lines = warnings.into_lines(std::iter::empty());
         assert!(lines.concat().len() < 4096 && !lines.concat().contains('\n'));
         assert!(lines[0].contains("and 25 more left out: 0"), "{}", lines[0]);
         assert!(lines[5].ends_with("and 745 more failing for other reasons"));

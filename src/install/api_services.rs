@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{OWNER_LABEL, Side, Site};
+use super::site::{OWNER_LABEL, Side, Site};
 use crate::client::objects::{describe, text_at};
 
 /// Holds the spec of the server that had the APIService before.

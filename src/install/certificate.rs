@@ -10,8 +10,8 @@ use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::{ServerName, UnixTime};
 use serde_json::Value;
 
-use super::Site;
 use super::manifests::{decoded, secret};
+use super::site::Site;
 use crate::client::tls::{PROVIDER, certificates, certified_key, roots};
 use crate::pki::{Authority, YEAR};
 

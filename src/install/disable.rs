@@ -3,7 +3,8 @@
 use anyhow::ensure;
 use serde_json::Value;
 
-use super::{Side, Site, api_services, serves_separate_control_plane};
+use super::api_services;
+use super::site::{Side, Site, serves_separate_control_plane};
 use crate::client::objects::describe;
 
 /// What `enable` made, in the order in which to remove it.

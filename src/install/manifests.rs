@@ -3,7 +3,7 @@
 use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
 
-use super::{NAME, OWNER_LABEL, Side, Site};
+use super::site::{NAME, OWNER_LABEL, Side, Site};
 
 macro_rules! embedded {
     ($($path:literal),* $(,)?) => {
@@ -144,7 +144,7 @@ pub(super) fn workload(site: &Site, choices: &Choices) -> anyhow::Result<Vec<Val
         .iter_mut()
         .find(|object| object["kind"] == "Deployment")
         .context("there is no Deployment")?;
-    let mut arguments: Vec<String> = super::arguments(deployment)
+    let mut arguments: Vec<String> = super::site::arguments(deployment)
         .filter(|argument| !argument.starts_with("--inventory="))
         .map(str::to_owned)
         .collect();

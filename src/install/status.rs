@@ -5,9 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
+use super::api_services;
 use super::certificate::{SECRET, Serving};
 use super::manifests::{self, Choices, decoded};
-use super::{NAME, Side, Site, api_services, arguments, serves_separate_control_plane};
+use super::site::{NAME, Side, Site, arguments, serves_separate_control_plane};
 use crate::client::objects::{describe, name_of, text_at};
 
 const ENABLE_AGAIN: &str = "run `fleet-metrics enable` again";

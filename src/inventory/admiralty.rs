@@ -9,10 +9,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::mirror::{Mirror, Selection};
+use super::clients::Clients;
+use super::listing::{Inventory, Listing, MemberSpec, ProxyPod, ProxyPods, notify_on_change};
+use super::names;
 use super::secrets::{Secrets, Unusable};
-use super::{Inventory, Listing, MemberSpec, Sources, names, notify_on_change};
 use crate::client::access::Access;
+use crate::mirror::{Mirror, Selection};
 use crate::model::labels::Labels;
 use crate::model::scope::Scope;
 use crate::model::text::hex;
@@ -36,18 +38,6 @@ struct SecretRef {
     context: String,
 }
 
-/// A pod of the source cluster that stands for a delegate in some target.
-#[derive(Debug, PartialEq)]
-pub struct ProxyPod {
-    pub uid: String,
-    pub labels: Labels,
-    pub containers: Vec<String>,
-    /// The virtual node, which tells the target.
-    pub node: String,
-}
-
-pub type ProxyPods = Mirror<Arc<ProxyPod>>;
-
 fn proxy_pod(pod: DynamicObject) -> Arc<ProxyPod> {
     let (spec, labels) = (&pod.data["spec"], pod.metadata.labels.iter().flatten());
     let containers = ["containers", "initContainers"]
@@ -64,9 +54,9 @@ fn proxy_pod(pod: DynamicObject) -> Arc<ProxyPod> {
     })
 }
 
-pub fn start(sources: &Sources) -> Inventory {
-    let (changed, client, sources) =
-        (Arc::new(Notify::new()), sources.control_plane.typed(), sources.clone());
+pub fn start(clients: &Clients) -> Inventory {
+    let (changed, client, clients) =
+        (Arc::new(Notify::new()), clients.control_plane.typed(), clients.clone());
     let targets = ["ClusterTarget", "Target"].map(|kind| {
         let reduce =
             |object: DynamicObject| Target::deserialize(&object.data["spec"]).unwrap_or_default();
@@ -76,7 +66,7 @@ pub fn start(sources: &Sources) -> Inventory {
         Selection::all(&client, "v1", "Pod").with_fields("spec.schedulerName=admiralty-proxy");
     let proxies: Arc<ProxyPods> =
         Arc::new(Mirror::start_quiet(selection, changed.clone(), proxy_pod));
-    notify_on_change(sources.own_access.clone(), changed.clone());
+    notify_on_change(clients.own_access.clone(), changed.clone());
     let proxy_pods = Some(proxies.clone());
     let inventory = Inventory::run("admiralty", client, changed, move |secrets| {
         let mut listing =
@@ -86,7 +76,7 @@ pub fn start(sources: &Sources) -> Inventory {
             listing.progress = listing.progress.and(&contents.progress);
             for ((namespace, name), target) in &contents.objects {
                 lists_source |= target.is_self && namespace.is_empty();
-                let presence = access(target, namespace, &sources, secrets).into();
+                let presence = access(target, namespace, &clients, secrets).into();
                 listing.members.push(MemberSpec {
                     scope: if namespace.is_empty() {
                         Scope::default()
@@ -102,7 +92,7 @@ pub fn start(sources: &Sources) -> Inventory {
         if !lists_source {
             listing
                 .members
-                .push(MemberSpec::new("source", Ok(sources.own_access.borrow().clone()).into()));
+                .push(MemberSpec::new("source", Ok(clients.own_access.borrow().clone()).into()));
         }
         listing
     });
@@ -112,11 +102,11 @@ pub fn start(sources: &Sources) -> Inventory {
 fn access(
     target: &Target,
     namespace: &str,
-    sources: &Sources,
+    clients: &Clients,
     secrets: &mut Secrets,
 ) -> Result<Access, Unusable> {
     let secret: &SecretRef = match (target.is_self, &target.kubeconfig_secret) {
-        (true, None) => return Ok(sources.own_access.borrow().clone()),
+        (true, None) => return Ok(clients.own_access.borrow().clone()),
         (false, Some(secret)) => secret,
         _ => return Err(anyhow!("exactly one of self and kubeconfigSecret must be set").into()),
     };
@@ -124,7 +114,7 @@ fn access(
     let namespace: &str = if namespace.is_empty() { &secret.namespace } else { namespace };
     let key: &str = if secret.key.is_empty() { "config" } else { &secret.key };
     let context: Option<&str> = Some(secret.context.as_str()).filter(|context| !context.is_empty());
-    sources.exec_policy.read_secret(secrets, [namespace, &secret.name, key], context)
+    clients.exec_policy.read_secret(secrets, [namespace, &secret.name, key], context)
 }
 
 /// The name that Admiralty gives a target's virtual node.

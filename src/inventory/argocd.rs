@@ -9,12 +9,13 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Notify;
 
-use super::mirror::{Mirror, Selection};
+use super::clients::Clients;
+use super::listing::{Inventory, Listing, MemberSpec};
 use super::secrets::{SecretData, Unusable, secret_data};
 use super::untrusted::ExecPolicy;
-use super::{Inventory, Listing, MemberSpec, Sources};
 use crate::client::access::{Access, ExecPlugin};
 use crate::client::kubeconfig::decode_base64;
+use crate::mirror::{Mirror, Selection};
 use crate::model::scope::Scope;
 use crate::model::text::{decode_file, is_path_segment};
 
@@ -60,9 +61,9 @@ struct Aws {
     profile: Option<String>,
 }
 
-pub fn start(sources: &Sources, namespace: &str) -> Inventory {
+pub fn start(clients: &Clients, namespace: &str) -> Inventory {
     let (changed, client, policy) =
-        (Arc::new(Notify::new()), sources.control_plane.typed(), sources.exec_policy.clone());
+        (Arc::new(Notify::new()), clients.control_plane.typed(), clients.exec_policy.clone());
     let selection = Selection::all(&client, "v1", "Secret")
         .labelled(namespace, "argocd.argoproj.io/secret-type=cluster");
     let reduce =

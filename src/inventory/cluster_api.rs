@@ -5,8 +5,10 @@ use std::sync::Arc;
 use kube::api::DynamicObject;
 use tokio::sync::Notify;
 
-use super::mirror::{Mirror, Selection};
-use super::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence, Sources, names};
+use super::clients::Clients;
+use super::listing::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence};
+use super::names;
+use crate::mirror::{Mirror, Selection};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
 /// The newest first.
@@ -24,9 +26,9 @@ fn readiness(cluster: DynamicObject) -> Result<(), String> {
     }
 }
 
-pub fn start(sources: &Sources) -> Inventory {
+pub fn start(clients: &Clients) -> Inventory {
     let (changed, client, policy) =
-        (Arc::new(Notify::new()), sources.management.typed(), sources.exec_policy.clone());
+        (Arc::new(Notify::new()), clients.management.typed(), clients.exec_policy.clone());
     let selection = Selection::all(&client, &format!("{GROUP}/{}", VERSIONS[0]), "Cluster")
         .in_any_of(&VERSIONS);
     let clusters = Mirror::start(selection, changed.clone(), readiness);

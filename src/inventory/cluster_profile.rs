@@ -12,13 +12,15 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::mirror::{Mirror, Selection};
-use super::secrets::Unusable;
-use super::{
-    Inventory, Listing, MemberSpec, Presence, Sources, names, notify_on_change, require_condition,
+use super::clients::Clients;
+use super::listing::{
+    Inventory, Listing, MemberSpec, Presence, notify_on_change, require_condition,
 };
+use super::names;
+use super::secrets::Unusable;
 use crate::client::access::{Access, ExecPlugin};
 use crate::client::kubeconfig;
+use crate::mirror::{Mirror, Selection};
 use crate::model::text::decode_file;
 use crate::reload::{self, Files};
 
@@ -74,7 +76,7 @@ fn reduce(profile: DynamicObject) -> Profile {
     }
 }
 
-pub fn start(sources: &Sources, provider_file: PathBuf) -> anyhow::Result<Inventory> {
+pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Inventory> {
     let providers = reload::follow("provider file", move |files| {
         let text: Option<String> = decode_file(&files.read(&provider_file)?);
         let parsed = serde_json::from_str::<ProviderFile>(&text.unwrap_or_default());
@@ -88,7 +90,7 @@ pub fn start(sources: &Sources, provider_file: PathBuf) -> anyhow::Result<Invent
             )
         })
     })?;
-    let (changed, client) = (Arc::new(Notify::new()), sources.control_plane.typed());
+    let (changed, client) = (Arc::new(Notify::new()), clients.control_plane.typed());
     notify_on_change(providers.clone(), changed.clone());
     let profiles = Mirror::start(
         Selection::all(&client, "multicluster.x-k8s.io/v1alpha1", "ClusterProfile"),

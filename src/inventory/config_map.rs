@@ -6,10 +6,11 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use tokio::sync::Notify;
 
-use super::mirror::{Key, Mirror, Selection};
+use super::clients::Clients;
+use super::listing::{Inventory, Listing, MemberSpec, Presence};
 use super::secrets::Unusable;
-use super::{Inventory, Listing, MemberSpec, Presence, Sources};
-use crate::client::failure::Failure;
+use crate::mirror::{Key, Mirror, Selection};
+use crate::model::failure::Failure;
 use crate::model::scope::Scope;
 use crate::model::text::yaml_problem;
 
@@ -55,9 +56,9 @@ fn parse(config_map: DynamicObject) -> Result<Vec<Entry>, String> {
     Ok(pair.chain(spec.external.into_iter().flatten()).collect())
 }
 
-pub fn start(sources: &Sources, (namespace, name): &Key) -> Inventory {
+pub fn start(clients: &Clients, (namespace, name): &Key) -> Inventory {
     let (changed, client, policy) =
-        (Arc::new(Notify::new()), sources.control_plane.typed(), sources.exec_policy.clone());
+        (Arc::new(Notify::new()), clients.control_plane.typed(), clients.exec_policy.clone());
     let config_map = Mirror::start(
         Selection::all(&client, "v1", "ConfigMap").named(namespace, name),
         changed.clone(),

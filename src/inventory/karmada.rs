@@ -8,10 +8,10 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use tokio::sync::Notify;
 
-use super::mirror::{Mirror, Selection};
+use super::listing::{Inventory, Listing, MemberSpec, Presence, require_condition};
 use super::secrets::{Secrets, Unusable};
-use super::{Inventory, Listing, MemberSpec, Presence, require_condition};
 use crate::client::access::Access;
+use crate::mirror::{Mirror, Selection};
 
 pub const API_VERSION: &str = "cluster.karmada.io/v1alpha1";
 

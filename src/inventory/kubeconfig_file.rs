@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 
-use super::mirror::Progress;
+use super::listing::{Inventory, Listing, MemberSpec};
 use super::secrets::Unusable;
-use super::{Inventory, Listing, MemberSpec};
 use crate::client::kubeconfig;
+use crate::mirror::Progress;
 use crate::model::scope::Scope;
 use crate::reload;
 

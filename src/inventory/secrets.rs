@@ -9,7 +9,7 @@ use kube::api::DynamicObject;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::mirror::{Key, Mirror, Selection};
+use crate::mirror::{Key, Mirror, Selection};
 use crate::model::labels::is_dns_subdomain;
 
 /// How long a new Secret may take to arrive before its member is reported as failing.

@@ -30,7 +30,8 @@ pub async fn while_held(cluster: &Objects, work: impl Future<Output = ()>) {
         format!("{}-{:016x}", std::env::var("HOSTNAME").unwrap_or_default(), fastrand::u64(..));
     let candidate =
         Candidate { cluster, identity, observed: Mutex::new((Value::Null, Instant::now())) };
-    let mut renewed_at: Instant = super::retry("take the Lease", || candidate.acquire()).await;
+    let mut renewed_at: Instant =
+        super::retry::retry("take the Lease", || candidate.acquire()).await;
     tracing::info!("this replica now joins clusters");
     let keep = async {
         loop {

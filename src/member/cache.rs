@@ -1,314 +1,183 @@
-//! A member's cache of one API: which unit to fetch for a query, and whether it has to wait.
+//! A member's cache of one API: its entries, their bounds, and which of them a query concerns.
+//! It knows sources only through their interface, and time only through tokio's clock.
 
+mod cell;
 mod demand;
+mod gate;
+mod lookup;
+mod rhythm;
 mod slot;
+mod tuning;
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::gate::Gate;
-use super::index::{Census, Coverage};
-use super::{Link, Readings};
-use crate::client::failure::Failure;
-use crate::model::query::{Pick, Query};
-use demand::Demand;
-pub use slot::Progress;
+use super::context::Context;
+use super::evidence::{Memory, Outcome};
+use super::index::{Census, Coverage, Indexes};
+use super::source::Sources;
+use crate::model::query::{Api, Query};
+pub use cell::Counters;
+use cell::{Cell, Shared};
+use demand::{Cost, Demand};
+use lookup::{Lookup, Wider};
 use slot::Slot;
-
-/// The most entries in the caches of all members together.
-const MAX_FLEET_ENTRIES: usize = 250_000;
-/// A cache this small is never trimmed, so that a flood elsewhere cannot empty it.
-const PROTECTED_ENTRIES: usize = 16;
-const MAX_BYTES: usize = 256 << 20;
-const MAX_REMEMBERED_SERIES: usize = 20_000;
-/// A query waits for a wider unit only if that is small enough to arrive as fast as its own.
-const MAX_AWAITED_OBJECTS: usize = 5_000;
-/// The time that a member may take for each object before a whole-cluster list begins to arrive.
-const PATIENCE_PER_OBJECT: Duration = Duration::from_micros(250);
+use tuning::{
+    DEMAND_MEMORY, MAX_BYTES, MAX_FLEET_ENTRIES, PROTECTED_ENTRIES, REQUEST_PRICE,
+    SCARCE_REQUEST_PRICE, SERIES_MEMORY,
+};
 
 static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
-/// A query with its hash, which is worked out once and used for every member.
+/// A query with its hash.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Unit {
+struct Key {
     hash: u64,
     query: Arc<Query>,
 }
 
-impl std::hash::Hash for Unit {
+impl std::hash::Hash for Key {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);
     }
 }
 
-/// A query, followed by each wider query whose answer would contain its own.
+/// The keys of a query and of each wider one, worked out once and used for every member.
 #[derive(Clone, Debug)]
-pub struct Plan {
-    units: Vec<Unit>,
-    /// When the client stops waiting.
-    deadline: Instant,
-}
+pub struct Keys(Vec<Key>);
 
-impl Plan {
-    pub fn new(query: Query, deadline: Instant) -> Self {
+impl Keys {
+    pub fn new(query: Query) -> Self {
         let queries = std::iter::successors(Some(query), Query::widened);
-        let units =
-            queries.map(|query| Unit { hash: HASHER.hash_one(&query), query: Arc::new(query) });
-        Self { units: units.collect(), deadline }
+        let key = |query: Query| Key { hash: HASHER.hash_one(&query), query: Arc::new(query) };
+        Self(queries.map(key).collect())
     }
 
     pub fn query(&self) -> &Query {
-        &self.units[0].query
+        &self.0[0].query
     }
 }
 
-/// Cached readings. They may cover more than was asked.
-#[derive(Debug)]
-pub struct View<T> {
-    pub readings: Arc<T>,
-    /// When the request that brought them was sent.
-    pub asked_at: Instant,
-    /// Whether they answer a wider query, and so have to be filtered.
-    pub is_wider: bool,
-}
-
-/// What a member has to say. With neither field set, it does not serve the API.
-#[derive(Debug)]
-pub struct Outcome<T> {
-    pub view: Option<View<T>>,
-    pub failure: Option<Failure>,
-}
-
-pub enum Lookup<T> {
-    Ready(Outcome<T>),
-    Waiting(Wait<T>),
-}
-
-/// A fetch is under way for this query.
-pub struct Wait<T> {
-    link: Arc<Link>,
-    slot: Arc<Slot<T>>,
-    is_wider: bool,
-    arrived: Instant,
-    /// The newest usable data, in case the fetch fails.
-    fallback: Option<View<T>>,
-}
-
-impl<T: Readings> Wait<T> {
-    /// `None` if a wider unit failed where the query's own may work: look up again.
-    pub async fn finish(self, plan: &Plan) -> Option<Outcome<T>> {
-        let settings = &self.link.settings;
-        let is_patient: bool = !self.is_wider && self.slot.is_whole_cluster();
-        let deadline: Instant = if is_patient {
-            plan.deadline
-        } else {
-            plan.deadline.min(self.arrived + settings.member_timeout)
-        };
-        let fetched = self.slot.fetched(self.arrived, settings.max_age, deadline, is_patient).await;
-        match fetched {
-            Ok((readings, _)) if self.is_wider && !readings.has_labels() => None,
-            Ok((readings, asked_at)) => Some(Outcome {
-                view: Some(View { readings, asked_at, is_wider: self.is_wider }),
-                failure: None,
-            }),
-            Err(failure) if self.is_wider && slot::rules_out_widening(&failure) => None,
-            Err(failure) => {
-                let view =
-                    self.fallback.filter(|view| view.asked_at.elapsed() <= settings.max_stale);
-                Some(Outcome { view, failure: Some(failure) })
-            }
-        }
-    }
-}
-
-struct Entry<T> {
-    slot: Arc<Slot<T>>,
-    /// The narrower queries that this unit could serve.
+struct Entry {
+    cell: Arc<Cell>,
+    /// The narrower queries that this one could serve.
     demand: Demand,
     last_used: Instant,
 }
 
-/// What the slots of one cache share.
-#[derive(Default)]
-struct Shared {
-    gate: Gate,
-    /// Hashes of the queries that last had a value here. It outlives the entries.
-    gave: Mutex<HashSet<u64>>,
-}
+type Entries = HashMap<Key, Entry>;
 
-impl Shared {
-    fn remember(&self, unit: &Unit, has_value: bool) {
-        let mut gave = self.gave.lock();
-        if !has_value {
-            gave.remove(&unit.hash);
-        } else if gave.len() < MAX_REMEMBERED_SERIES {
-            gave.insert(unit.hash);
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Cache<T> {
-    entries: Mutex<HashMap<Unit, Entry<T>>>,
+pub struct Cache {
+    entries: Mutex<Entries>,
     shared: Arc<Shared>,
 }
 
-impl<T: Readings> Cache<T> {
-    pub(super) fn look_up(
-        &self,
-        link: &Arc<Link>,
-        plan: &Plan,
-        mut census: Census,
-        now: Instant,
-    ) -> Lookup<T> {
-        let settings = &link.settings;
-        match link.discovery.catalog() {
-            Some(Err(failure)) => {
-                return Lookup::Ready(Outcome { view: None, failure: Some(failure) });
-            }
-            Some(Ok(catalog)) if catalog.version(T::API).is_none() => {
-                link.discovery.doubt();
-                if !settings.scrape.stands_in_for(T::API) {
-                    return Lookup::Ready(Outcome { view: None, failure: None });
-                }
-                // A wider unit would scrape pods that nobody asked about.
-                census.coverage = Coverage::Unknown;
-            }
-            _ => {}
-        }
-        let mut entries = self.entries.lock();
-        let (warm_level, wait_level) = self.choose_levels(&mut entries, link, plan, census, now);
-        let views = plan.units.iter().enumerate().filter_map(|(level, unit)| {
-            let (readings, asked_at) = entries.get(unit)?.slot.data()?;
-            let can_serve: bool = level == 0
-                || readings.has_labels()
-                || !matches!(plan.query().pick, Pick::Matching(_));
-            can_serve.then_some(View { readings, asked_at, is_wider: level > 0 })
-        });
-        let newest: Option<View<T>> = views.max_by_key(|view| view.asked_at);
-        let is_within = |view: &View<T>, age: Duration| now < view.asked_at + age;
-        let is_fresh: bool = newest.as_ref().is_some_and(|view| is_within(view, settings.max_age));
+/// A lookup that found nothing fresh.
+pub struct Miss<'a> {
+    lookup: Lookup<'a>,
+    own: Arc<Cell>,
+    cluster_size: usize,
+}
 
-        let warm: Arc<Slot<T>> = self.entry(&mut entries, link, plan, warm_level, now).slot.clone();
-        let slot: Arc<Slot<T>> = if is_fresh || wait_level == warm_level {
-            warm.clone()
-        } else {
-            self.entry(&mut entries, link, plan, wait_level, now).slot.clone()
-        };
-        drop(entries);
-        warm.note_ask(link, warm_level > 0, now);
-        (if is_fresh { &settings.cache_hits } else { &settings.cache_misses })
-            .fetch_add(1, Ordering::Relaxed);
-        if is_fresh {
-            let asked_at: Option<Instant> = newest.as_ref().map(|view| view.asked_at);
-            return Lookup::Ready(Outcome { failure: slot.failure_after(asked_at), view: newest });
-        }
-        let patience: Duration = settings.member_timeout
-            + if slot.is_whole_cluster() {
-                PATIENCE_PER_OBJECT * census.in_namespace as u32
-            } else {
-                Duration::ZERO
-            };
-        let fallback: Option<View<T>> = newest.filter(|view| is_within(view, settings.max_stale));
-        if wait_level != warm_level {
-            let _ = warm.request(
-                link,
-                settings.member_timeout
-                    + PATIENCE_PER_OBJECT * census.in_cluster.unwrap_or(0) as u32,
-                now,
-            );
-        }
-        match slot.request(link, patience, now) {
-            Err(failure) => Lookup::Ready(Outcome { view: fallback, failure: Some(failure) }),
-            Ok(()) => Lookup::Waiting(Wait {
-                link: link.clone(),
-                slot,
-                is_wider: wait_level > 0,
-                arrived: now,
-                fallback,
-            }),
-        }
+impl Miss<'_> {
+    pub async fn wait(self, deadline: Instant) -> (Outcome, Memory) {
+        with_memory(self.lookup.wait(&self.own, self.cluster_size, deadline).await, &self.lookup)
+    }
+}
+
+fn with_memory(outcome: Outcome, lookup: &Lookup<'_>) -> (Outcome, Memory) {
+    let is_fresh: bool = matches!(outcome, Outcome::Fresh(_));
+    (outcome, if is_fresh { Memory::default() } else { lookup.memory() })
+}
+
+impl Cache {
+    pub fn new(
+        api: Api,
+        context: Arc<Context>,
+        indexes: Arc<Indexes>,
+        sources: Arc<Sources>,
+        counters: Arc<Counters>,
+    ) -> Self {
+        let shared = Shared { api, gate: Default::default(), context, indexes, sources, counters };
+        Self { entries: Mutex::default(), shared: Arc::new(shared) }
     }
 
-    /// Records the demand, and returns two positions in the plan: the unit to keep warm, and the
-    /// one to wait for if nothing is fresh.
-    fn choose_levels(
-        &self,
-        entries: &mut HashMap<Unit, Entry<T>>,
-        link: &Arc<Link>,
-        plan: &Plan,
+    /// Answers from memory if it can.
+    pub fn look_up<'a>(
+        &'a self,
+        keys: &'a Keys,
         census: Census,
-        now: Instant,
-    ) -> (usize, usize) {
-        let (mut warm_level, mut wait_level) = (0, 0);
-        if census.coverage != Coverage::Live || link.settings.max_age.is_zero() {
-            return (warm_level, wait_level);
+        can_widen: bool,
+        arrived: Instant,
+    ) -> Result<(Outcome, Memory), Miss<'a>> {
+        let may_widen: bool = can_widen
+            && census.coverage == Coverage::Live
+            && !self.shared.context.settings.max_age.is_zero();
+        let mut lookup: Lookup<'a> = self.begin(keys, may_widen.then_some(census), arrived);
+        let counters: &Counters = &self.shared.counters;
+        if let Some(outcome) = lookup.answer_now() {
+            counters.hits.fetch_add(1, Ordering::Relaxed);
+            return Ok(with_memory(outcome, &lookup));
         }
-        let mut wanted: usize = census.matching;
-        for (level, unit) in plan.units.iter().enumerate().skip(1) {
-            let size: Option<usize> = if unit.query.namespace.is_some() {
-                Some(census.in_namespace)
-            } else {
-                census.in_cluster
-            };
-            let Some(size) = size else { break };
-            let entry: &mut Entry<T> = self.entry(entries, link, plan, level, now);
-            entry.demand.record(plan.units[level - 1].hash, wanted, now);
-            let pays_off: bool = if entry.slot.is_whole_cluster() {
-                entry
-                    .demand
-                    .pays_for_cluster(size, link.settings.qps * link.settings.max_age.as_secs_f64())
-            } else {
-                entry.demand.pays_for_namespace(size)
-            };
-            let pays_off: bool =
-                pays_off || entry.demand.is_strained(|| link.budget.is_spent(), now);
-            wanted = entry.demand.objects().min(size);
-            if pays_off && entry.slot.can_serve_narrower(now) {
-                (warm_level, wanted) = (level, size);
-                if size <= MAX_AWAITED_OBJECTS {
-                    wait_level = level;
-                }
-            }
-        }
-        (warm_level, wait_level)
+        counters.misses.fetch_add(1, Ordering::Relaxed);
+        let own: Arc<Cell> = self.entry(&mut self.entries.lock(), &keys.0[0], arrived).cell.clone();
+        lookup.own = Some(own.clone());
+        let cluster_size: usize =
+            if keys.query().is_whole_cluster() { census.in_namespace } else { 0 };
+        Err(Miss { lookup, own, cluster_size })
     }
 
-    fn entry<'a>(
-        &self,
-        entries: &'a mut HashMap<Unit, Entry<T>>,
-        link: &Arc<Link>,
-        plan: &Plan,
-        level: usize,
-        now: Instant,
-    ) -> &'a mut Entry<T> {
-        let unit: &Unit = &plan.units[level];
-        let mut wider: Vec<Arc<Slot<T>>> = Vec::new();
-        if !entries.contains_key(unit) {
-            let is_full: bool =
-                link.settings.cache_entries.load(Ordering::Relaxed) >= MAX_FLEET_ENTRIES;
-            if is_full && entries.len() > PROTECTED_ENTRIES {
-                evict_oldest(entries);
-            }
-            wider.extend(
-                plan.units[level + 1..]
-                    .iter()
-                    .filter_map(|unit| Some(entries.get(unit)?.slot.clone())),
-            );
+    /// What is left of earlier answers, without asking again.
+    pub fn recall(&self, keys: &Keys, now: Instant) -> Memory {
+        self.begin(keys, None, now).memory()
+    }
+
+    /// Finds the query's slots. With a `census`, it also counts as demand for the wider ones.
+    fn begin<'a>(&'a self, keys: &'a Keys, census: Option<Census>, now: Instant) -> Lookup<'a> {
+        let is_scarce: bool = census.is_some() && self.shared.context.budget.is_spent();
+        let price: usize = if is_scarce { SCARCE_REQUEST_PRICE } else { REQUEST_PRICE };
+        let mut entries = self.entries.lock();
+        let mut cost = Cost::of_one_request(census.map_or(0, |census| census.matching));
+        let mut wider: Vec<Wider> = Vec::new();
+        for (part, whole) in keys.0.iter().zip(&keys.0[1..]) {
+            let size: Option<usize> = census.and_then(|census| match whole.query.namespace {
+                Some(_) => Some(census.in_namespace),
+                None => census.in_cluster,
+            });
+            let Some(size) = size else {
+                let cell = entries.get(whole).map(|entry| entry.cell.clone());
+                wider.extend(cell.map(|cell| Wider { cell, pays: false, cluster_size: 0 }));
+                continue;
+            };
+            let entry: &mut Entry = self.entry(&mut entries, whole, now);
+            let separate: Cost = entry.demand.record(part.hash, cost, now);
+            let pays: bool = Cost::of_one_request(size).beats(separate, price);
+            cost = if pays { Cost::of_one_request(size) } else { separate };
+            let cluster_size: usize = if whole.query.is_whole_cluster() { size } else { 0 };
+            wider.push(Wider { cell: entry.cell.clone(), pays, cluster_size });
         }
-        let entry: &mut Entry<T> = entries.entry(unit.clone()).or_insert_with(|| Entry {
-            slot: Arc::new(Slot::new(
-                unit.clone(),
-                wider,
-                self.shared.clone(),
-                link.settings.clone(),
-            )),
+        wider.reverse();
+        let own = entries.get_mut(&keys.0[0]).map(|entry| {
+            entry.last_used = now;
+            entry.cell.clone()
+        });
+        Lookup { shared: &self.shared, query: keys.query(), arrived: now, own, wider }
+    }
+
+    fn entry<'a>(&self, entries: &'a mut Entries, key: &Key, now: Instant) -> &'a mut Entry {
+        let is_full: bool =
+            self.shared.counters.entries.load(Ordering::Relaxed) >= MAX_FLEET_ENTRIES;
+        if is_full && entries.len() > PROTECTED_ENTRIES && !entries.contains_key(key) {
+            evict_oldest(entries);
+        }
+        let entry: &mut Entry = entries.entry(key.clone()).or_insert_with(|| Entry {
+            cell: Cell::new(key.query.clone(), self.shared.clone()),
             demand: Demand::default(),
             last_used: now,
         });
@@ -316,95 +185,80 @@ impl<T: Readings> Cache<T> {
         entry
     }
 
-    /// Errs towards yes once the memory of series is full.
-    pub(super) fn gave_before(&self, plan: &Plan) -> bool {
-        let gave = self.shared.gave.lock();
-        gave.len() >= MAX_REMEMBERED_SERIES || gave.contains(&plan.units[0].hash)
-    }
-
     /// Forgets past failures, because the credentials have changed.
-    pub(super) fn retry_now(&self) {
-        self.shared.gate.reopen(Instant::now());
-        self.entries.lock().values().for_each(|entry| entry.slot.forget_failure());
+    pub fn retry_now(&self) {
+        self.shared.gate.reopen();
+        self.entries.lock().values().for_each(|entry| entry.cell.update(Slot::forget_failure));
     }
 
     /// Drops what nobody asks for any more, and reports a recovery.
-    pub(super) fn sweep(&self, link: &Link) {
-        let now = Instant::now();
+    pub fn sweep(&self) {
+        let (now, Shared { api, gate, context, .. }) = (Instant::now(), &*self.shared);
         let mut entries = self.entries.lock();
-        let (mut bytes, mut is_failing): (usize, bool) = (0, false);
-        entries.retain(|_, entry| {
-            entry.demand.expire(now);
-            let kept = entry.slot.sweep(now);
-            bytes += kept.bytes;
-            is_failing |= kept.is_failing;
-            kept.is_in_use || !entry.demand.is_empty()
+        let mut is_failing: bool = gate.outage(now).is_some();
+        entries.retain(|key, Entry { cell, demand, .. }| {
+            demand.expire(now);
+            let mut slot = cell.slot();
+            is_failing |= slot.is_failing(now);
+            let idle: Duration = key.query.kind().map_or(SERIES_MEMORY, |_| DEMAND_MEMORY);
+            let is_denied = lookup::denial(&self.shared, &slot).is_some_and(|it| it.is_credible);
+            // A query that has just found the cell has not left its mark on it yet.
+            slot.expire(idle, is_denied, &context.settings)
+                || !demand.is_empty()
+                || Arc::strong_count(cell) > 1
         });
-        while bytes > MAX_BYTES && entries.len() > 1 {
+        while weight(&entries) > MAX_BYTES && entries.len() > 1 {
             evict_oldest(&mut entries);
-            bytes = entries.values().map(|entry| entry.slot.sweep(now).bytes).sum();
         }
         if entries.capacity() > 4 * entries.len() {
             entries.shrink_to_fit();
         }
-        // A query that nobody repeats must not leave its member marked as failing.
-        if !is_failing && self.shared.gate.outage(now).is_none() {
-            link.health.recover(T::API.group());
+        if !is_failing {
+            context.health.recover(api.group());
         }
     }
 }
 
+fn weight(entries: &Entries) -> usize {
+    let weigh = |entry: &Entry| entry.cell.slot().stored().map(|it| it.readings.weight());
+    entries.values().filter_map(weigh).sum()
+}
+
 /// Removes the least recently used quarter, so that the cost of finding it is spread out.
-fn evict_oldest<T: Readings>(entries: &mut HashMap<Unit, Entry<T>>) {
+fn evict_oldest(entries: &mut Entries) {
     let mut ages: Vec<(Instant, u64)> =
-        entries.iter().map(|(unit, entry)| (entry.last_used, unit.hash)).collect();
+        entries.iter().map(|(key, entry)| (entry.last_used, key.hash)).collect();
     let cutoff: (Instant, u64) = *ages.select_nth_unstable((entries.len() - 1) / 4).1;
-    for (_, entry) in entries.extract_if(|unit, entry| (entry.last_used, unit.hash) <= cutoff) {
-        entry.slot.retire();
+    for (_, entry) in entries.extract_if(|key, entry| (entry.last_used, key.hash) <= cutoff) {
+        entry.cell.update(Slot::stand_down);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::member::scrape::ScrapeSettings;
-    use crate::member::{Member, Settings};
-    use crate::model::query::{Kind, Series};
+    use crate::member::context::Settings;
+    use crate::model::query::{Kind, Pick, Series};
 
     #[tokio::test]
     async fn endless_distinct_selectors_stay_within_the_bound() {
         const ROOM: usize = 1_000;
-        let settings = Arc::new(Settings {
-            max_age: Duration::from_secs(10),
-            max_stale: Duration::from_secs(60),
-            member_timeout: Duration::from_secs(2),
-            qps: 40.0,
-            burst: 60,
-            // As if other members held all the rest.
-            cache_entries: (MAX_FLEET_ENTRIES - ROOM).into(),
-            cache_hits: 0.into(),
-            cache_misses: 0.into(),
-            scrape: ScrapeSettings {
-                kubelets: false,
-                pods: false,
-                interval: Duration::MAX,
-                keeps: Arc::new(|_| true),
-            },
-            metrics_server: None,
-        });
-        let member = Member::start("m", Err(&String::new()), Default::default(), settings.clone());
-        let cache = &member.caches.usage;
+        // As if other members held all the rest.
+        let counters =
+            Arc::new(Counters { entries: (MAX_FLEET_ENTRIES - ROOM).into(), ..Default::default() });
+        let context = Arc::new(Context::new("m", Settings::USUAL));
+        let cache =
+            Cache::new(Api::Resource, context, Arc::default(), Arc::default(), counters.clone());
         let use_selector = |selector: &str| {
-            let (pick, now) = (Pick::Matching(selector.parse().unwrap()), Instant::now());
-            let plan =
-                Plan::new(Query { series: Series::Usage(Kind::Pod), namespace: None, pick }, now);
-            cache.entry(&mut cache.entries.lock(), &member.link, &plan, 0, now).slot.clone()
+            let pick = Pick::Matching(selector.parse().unwrap());
+            let keys = Keys::new(Query { series: Series::Usage(Kind::Pod), namespace: None, pick });
+            cache.look_up(&keys, Census::default(), true, Instant::now()).unwrap_err().own
         };
         let steady = use_selector("app=steady");
         for number in 0..20 * ROOM {
             use_selector(&format!("app=flood-{number}"));
             assert!(Arc::ptr_eq(&steady, &use_selector("app=steady")), "what is in use stays");
-            assert!(settings.cache_entries.load(Ordering::Relaxed) <= MAX_FLEET_ENTRIES);
+            assert!(counters.entries.load(Ordering::Relaxed) <= MAX_FLEET_ENTRIES);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::client::failure::Failure;
+use crate::model::failure::Failure;
 
 /// A recovery is announced only after this long without a failure, so that a member that flaps
 /// does not fill the log.
@@ -63,7 +63,7 @@ impl Health {
         let problem = state
             .failing
             .first_key_value()
-            .map(|(part, cause)| format!("{part}: {cause}{}", super::cure(cause)));
+            .map(|(part, cause)| format!("{part}: {cause}{}", cause.cure()));
         HealthReport {
             problem,
             latency: state.latency,

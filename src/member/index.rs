@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::model::labels::Labels;
-use crate::model::query::Pick;
+use crate::model::query::{Kind, Pick, Query};
 
-/// For this long after a deletion, samples in its namespace are checked against the index. At
-/// other times a sample of an unknown pod is more likely new than deleted, and is kept.
-const DELETION_MEMORY: Duration = Duration::from_secs(600);
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
 
 /// How far the index can be trusted.
@@ -21,8 +19,8 @@ pub enum Coverage {
     #[default]
     Unknown,
     Live,
-    /// It was right until this time.
-    StaleSince(Instant),
+    /// It was right once, and its watch has broken since.
+    Stale,
 }
 
 /// What the index knows about one query.
@@ -33,8 +31,6 @@ pub struct Census {
     pub in_namespace: usize,
     /// `None` while namespaces are watched one by one.
     pub in_cluster: Option<usize>,
-    /// The namespace has no watch, and could have one.
-    pub needs_watch: bool,
 }
 
 #[derive(Debug, Default)]
@@ -42,7 +38,6 @@ struct Namespace {
     objects: HashMap<Box<str>, Labels>,
     /// Each distinct label set, with the number of objects that share it.
     groups: HashMap<Labels, usize>,
-    last_deletion: Option<Instant>,
 }
 
 impl Namespace {
@@ -75,8 +70,11 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn total(&self) -> usize {
-        self.total
+    fn count(&self, namespace: Option<&str>, pick: &Pick) -> usize {
+        match namespace {
+            Some(name) => self.namespaces.get(name).map_or(0, |space| space.count(pick)),
+            None => self.namespaces.values().map(|space| space.count(pick)).sum(),
+        }
     }
 
     pub fn insert(&mut self, namespace: &str, name: &str, labels: Labels) {
@@ -93,11 +91,10 @@ impl Objects {
         }
     }
 
-    fn remove(&mut self, namespace: &str, name: &str, now: Instant) {
+    fn remove(&mut self, namespace: &str, name: &str) {
         let Some(space) = self.namespaces.get_mut(namespace) else { return };
         let Some(labels) = space.objects.remove(name) else { return };
         space.release(&labels);
-        space.last_deletion = Some(now);
         self.total -= 1;
         if space.objects.is_empty() {
             self.namespaces.remove(namespace);
@@ -128,36 +125,14 @@ struct State {
     cluster: Coverage,
     /// Set while namespaces are watched one by one.
     by_namespace: Option<HashMap<Box<str>, WatchedNamespace>>,
+    /// The namespaces that were asked about, and whose watch has yet to be started.
+    unwatched: Vec<String>,
+    /// When each object was seen to go, for as long as a cache or an adapter may still hold it.
+    deleted: HashMap<Box<str>, HashMap<Box<str>, Instant>>,
     is_settled: bool,
 }
 
-/// Which of a namespace's sampled objects still exist.
-#[derive(Clone, Copy)]
-enum Survivors<'a> {
-    All,
-    Listed(&'a Namespace),
-    Nobody,
-}
-
 impl State {
-    fn survivors(&self, namespace: &str, asked_at: Instant, now: Instant) -> Survivors<'_> {
-        let can_judge: bool = match self.coverage(Some(namespace)) {
-            Coverage::Live => true,
-            Coverage::StaleSince(since) => asked_at < since,
-            Coverage::Unknown => false,
-        };
-        match self.objects.namespaces.get(namespace) {
-            Some(space)
-                if can_judge
-                    && space.last_deletion.is_some_and(|at| now <= at + DELETION_MEMORY) =>
-            {
-                Survivors::Listed(space)
-            }
-            None if can_judge => Survivors::Nobody,
-            _ => Survivors::All,
-        }
-    }
-
     fn watched(&self, namespace: &str) -> Option<&WatchedNamespace> {
         self.by_namespace.as_ref()?.get(namespace)
     }
@@ -178,89 +153,118 @@ impl State {
 }
 
 #[derive(Debug, Default)]
-pub struct Index(RwLock<State>);
+pub struct Index {
+    state: RwLock<State>,
+    has_unwatched: Notify,
+}
+
+/// A member's two indexes.
+#[derive(Debug, Default)]
+pub struct Indexes {
+    pub pods: Index,
+    pub nodes: Index,
+}
+
+impl Indexes {
+    pub fn of(&self, kind: Kind) -> &Index {
+        match kind {
+            Kind::Pod => &self.pods,
+            Kind::Node => &self.nodes,
+        }
+    }
+}
 
 /// Lookups.
 impl Index {
     pub fn is_settled(&self) -> bool {
-        self.0.read().is_settled
+        self.state.read().is_settled
     }
 
     /// `None` unless the whole cluster has been listed.
     pub fn total(&self) -> Option<usize> {
-        let state = self.0.read();
+        let state = self.state.read();
         (state.cluster != Coverage::Unknown).then_some(state.objects.total)
     }
 
+    /// Where namespaces are watched one by one, this also starts or prolongs that watch.
     pub fn census(&self, namespace: Option<&str>, pick: &Pick, now: Instant) -> Census {
-        let state = self.0.read();
-        let Objects { namespaces, total } = &state.objects;
-        let (matching, in_namespace): (usize, usize) = match namespace {
-            Some(name) => namespaces
-                .get(name)
-                .map_or((0, 0), |space| (space.count(pick), space.objects.len())),
-            None => (namespaces.values().map(|space| space.count(pick)).sum(), *total),
-        };
-        let watched = namespace.and_then(|name| state.watched(name));
-        if let Some(watched) = watched {
-            *watched.last_asked.lock() = now;
-        }
-        Census {
+        let state = self.state.read();
+        let census = Census {
             coverage: state.coverage(namespace),
-            matching,
-            in_namespace,
-            in_cluster: state.by_namespace.is_none().then_some(*total),
-            needs_watch: state.by_namespace.is_some() && watched.is_none(),
+            matching: state.objects.count(namespace, pick),
+            in_namespace: namespace
+                .map_or(state.objects.total, |name| state.objects.count(Some(name), &Pick::All)),
+            in_cluster: state.by_namespace.is_none().then_some(state.objects.total),
+        };
+        let Some(namespace) = namespace.filter(|_| state.by_namespace.is_some()) else {
+            return census;
+        };
+        if let Some(watched) = state.watched(namespace) {
+            *watched.last_asked.lock() = now;
+        } else {
+            drop(state);
+            self.want_namespace(namespace, now);
+        }
+        census
+    }
+
+    fn want_namespace(&self, namespace: &str, now: Instant) {
+        let State { by_namespace: Some(watched), unwatched, .. } = &mut *self.state.write() else {
+            return;
+        };
+        if watched.len() < MAX_WATCHED_NAMESPACES && !watched.contains_key(namespace) {
+            let entry = WatchedNamespace { coverage: Coverage::Unknown, last_asked: now.into() };
+            watched.insert(namespace.into(), entry);
+            unwatched.push(namespace.to_owned());
+            self.has_unwatched.notify_one();
         }
     }
 
     /// False only if the index knows, or last knew, the namespace to be empty.
     pub fn may_have_objects_in(&self, namespace: &str) -> bool {
-        let state = self.0.read();
+        let state = self.state.read();
         state.coverage(Some(namespace)) == Coverage::Unknown
             || state.objects.namespaces.contains_key(namespace)
     }
 
-    /// Runs `read` on the objects, if the index is live for `namespace`.
-    pub fn if_live<R>(
-        &self,
-        namespace: Option<&str>,
-        read: impl FnOnce(&Objects) -> R,
-    ) -> Option<R> {
-        let state = self.0.read();
-        (state.coverage(namespace) == Coverage::Live).then(|| read(&state.objects))
+    pub fn read<R>(&self, read: impl FnOnce(&Objects) -> R) -> R {
+        read(&self.state.read().objects)
     }
 
-    /// Removes the items whose object was deleted. `namespace` is the one that they are all in, if
-    /// that is known. `asked_at` is when they were requested from the member, and `key` gives an
-    /// item's namespace and name.
+    /// Removes the items whose object was seen to go. They were requested at `sent_at`, and `key`
+    /// gives an item's namespace and name.
     pub fn drop_deleted<'a, T>(
         &self,
         items: &mut Vec<T>,
-        namespace: Option<&str>,
-        asked_at: Instant,
-        now: Instant,
+        sent_at: Instant,
         key: impl Fn(&T) -> (&'a str, &'a str),
     ) {
-        let state = self.0.read();
-        if namespace.is_some_and(|namespace| {
-            matches!(state.survivors(namespace, asked_at, now), Survivors::All)
-        }) {
+        let state = self.state.read();
+        if state.deleted.is_empty() {
             return;
         }
-        let mut current: Option<(&str, Survivors<'_>)> = None;
         items.retain(|item| {
             let (namespace, name) = key(item);
-            current.take_if(|(known, _)| *known != namespace);
-            match current
-                .get_or_insert_with(|| (namespace, state.survivors(namespace, asked_at, now)))
-                .1
-            {
-                Survivors::All => true,
-                Survivors::Listed(space) => space.objects.contains_key(name),
-                Survivors::Nobody => false,
-            }
+            let went: Option<&Instant> = state.deleted.get(namespace).and_then(|all| all.get(name));
+            // A later reading is of a successor, or comes from an adapter that lags.
+            let may_have_successor = || {
+                state.coverage(Some(namespace)) != Coverage::Live
+                    || state.objects.labels(namespace, name).is_some()
+            };
+            went.is_none_or(|went| *went < sent_at && may_have_successor())
         });
+    }
+
+    /// Whether the index is live, and `found` holds every object that `query` picks in it.
+    pub fn is_covered_by<'a>(
+        &self,
+        query: &Query,
+        found: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> bool {
+        let (state, namespace) = (self.state.read(), query.namespace.as_deref());
+        let known = found.filter(|(space, name)| state.objects.labels(space, name).is_some());
+        state.coverage(namespace) == Coverage::Live
+            && known.count() >= state.objects.count(namespace, &query.pick)
     }
 }
 
@@ -268,13 +272,20 @@ impl Index {
 impl Index {
     /// Swaps in a finished list, so that readers never see half of one.
     pub fn replace(&self, scope: Option<&str>, mut listed: Objects, now: Instant) {
-        let mut state = self.0.write();
+        let mut state = self.state.write();
         let Some(coverage) = state.coverage_mut(scope) else { return };
-        // Whatever was deleted while the watch was away is missing from the new list.
-        let last_deletion: Option<Instant> = (*coverage != Coverage::Unknown).then_some(now);
         *coverage = Coverage::Live;
-        listed.namespaces.values_mut().for_each(|space| space.last_deletion = last_deletion);
         state.is_settled = true;
+        // Whatever was deleted while the watch was away is missing from the new list.
+        let State { objects, deleted, .. } = &mut *state;
+        let spaces = objects.namespaces.iter();
+        for (namespace, space) in spaces.filter(|(name, _)| scope.is_none_or(|own| own == &***name))
+        {
+            for name in space.objects.keys().filter(|name| listed.labels(namespace, name).is_none())
+            {
+                deleted.entry(namespace.clone()).or_default().insert(name.clone(), now);
+            }
+        }
         match scope {
             None => {
                 state.by_namespace = None;
@@ -293,48 +304,57 @@ impl Index {
     }
 
     pub fn insert(&self, namespace: &str, name: &str, labels: Labels) {
-        self.0.write().objects.insert(namespace, name, labels);
+        self.state.write().objects.insert(namespace, name, labels);
     }
 
     pub fn remove(&self, namespace: &str, name: &str, now: Instant) {
-        self.0.write().objects.remove(namespace, name, now);
+        let mut state = self.state.write();
+        state.objects.remove(namespace, name);
+        state.deleted.entry(namespace.into()).or_default().insert(name.into(), now);
+    }
+
+    /// Forgets the deletions that are older than `age`.
+    pub fn forget_deletions(&self, age: Duration) {
+        self.state.write().deleted.retain(|_, names| {
+            names.retain(|_, went| went.elapsed() <= age);
+            !names.is_empty()
+        });
     }
 
     pub fn mark_live(&self, scope: Option<&str>) {
-        if let Some(coverage) = self.0.write().coverage_mut(scope) {
+        if let Some(coverage) = self.state.write().coverage_mut(scope) {
             *coverage = Coverage::Live;
         }
     }
 
-    pub fn mark_stale(&self, scope: Option<&str>, now: Instant) {
-        let mut state = self.0.write();
+    pub fn mark_stale(&self, scope: Option<&str>) {
+        let mut state = self.state.write();
         state.is_settled = true;
         if let Some(coverage @ Coverage::Live) = state.coverage_mut(scope) {
-            *coverage = Coverage::StaleSince(now);
+            *coverage = Coverage::Stale;
         }
     }
 
     /// From now on each namespace needs a watch of its own.
     pub fn watch_by_namespace(&self) {
-        let mut state = self.0.write();
+        let mut state = self.state.write();
         state.by_namespace.get_or_insert_default();
         state.is_settled = true;
     }
 
-    /// Returns whether the caller is the one to run this namespace's watch.
-    pub fn claim_namespace(&self, namespace: &str, now: Instant) -> bool {
-        let mut state = self.0.write();
-        let Some(watched) = &mut state.by_namespace else { return false };
-        if watched.len() >= MAX_WATCHED_NAMESPACES || watched.contains_key(namespace) {
-            return false;
+    /// Waits for a namespace that needs a watch. The caller is the one to run it.
+    pub async fn next_unwatched(&self) -> String {
+        loop {
+            if let Some(namespace) = self.state.write().unwatched.pop() {
+                return namespace;
+            }
+            self.has_unwatched.notified().await;
         }
-        let entry = WatchedNamespace { coverage: Coverage::Unknown, last_asked: now.into() };
-        watched.insert(namespace.into(), entry).is_none()
     }
 
     /// Forgets a namespace that nobody asked about for `idle`. Returns whether its watch may end.
     pub fn retire_namespace(&self, namespace: &str, idle: Duration) -> bool {
-        let mut state = self.0.write();
+        let mut state = self.state.write();
         match state.watched(namespace).map(|watched| watched.last_asked.lock().elapsed()) {
             Some(unused) if unused < idle => return false,
             Some(_) => {
@@ -368,20 +388,22 @@ mod tests {
         index.insert("n", "b", app("db"));
         assert_eq!(index.census(Some("n"), &web, now).matching, 2);
 
-        let kept = |asked_at: Instant| {
+        let kept = |sent_at: Instant| {
             let mut names = vec!["a", "c", "unseen"];
-            index.drop_deleted(&mut names, None, asked_at, now, |name| ("n", *name));
+            index.drop_deleted(&mut names, sent_at, |name| ("n", *name));
             names
         };
+        let later = now + Duration::from_secs(1);
         assert_eq!(kept(now), ["a", "c", "unseen"]);
         index.remove("n", "a", now);
-        assert_eq!(kept(now), ["c"]);
-        let later = now + Duration::from_secs(1);
-        index.mark_stale(None, later);
-        assert_eq!(kept(now), ["c"]);
-        assert_eq!(kept(later).len(), 3, "a stale index cannot judge newer samples");
+        assert_eq!(kept(now), ["c", "unseen"], "a pod that is not indexed yet is no deleted one");
+        assert_eq!(kept(later), ["c", "unseen"], "an adapter may lag");
+        index.mark_stale(None);
+        assert_eq!(kept(later).len(), 3, "a stale index cannot judge newer readings");
         let census = index.census(None, &web, now);
         assert_eq!((census.matching, census.in_cluster), (1, Some(2)));
+        index.replace(None, Objects::default(), now);
+        assert_eq!(kept(now), ["unseen"], "a new list shows what went meanwhile");
     }
 
     #[tokio::test(start_paused = true)]
@@ -389,11 +411,9 @@ mod tests {
         let (index, idle) = (Index::default(), Duration::from_secs(300));
         let census = || index.census(Some("n"), &Pick::All, Instant::now());
         index.watch_by_namespace();
-        assert!(census().needs_watch);
-        assert!(
-            index.claim_namespace("n", Instant::now())
-                && !index.claim_namespace("n", Instant::now())
-        );
+        assert_eq!([census().coverage, census().coverage], [Coverage::Unknown; 2]);
+        assert_eq!(index.next_unwatched().await, "n");
+        assert!(tokio::time::timeout(idle / 9, index.next_unwatched()).await.is_err());
         let mut listed = Objects::default();
         listed.insert("n", "a", app("web"));
         index.replace(Some("n"), listed, Instant::now());
@@ -404,6 +424,6 @@ mod tests {
         }
         tokio::time::advance(idle / 2).await;
         assert!(index.retire_namespace("n", idle));
-        assert!(census().needs_watch && census().matching == 0);
+        assert_eq!((census().matching, &*index.next_unwatched().await), (0, "n"));
     }
 }

@@ -1,7 +1,13 @@
 //! What can be asked of one cluster. A query is also the key of a cache entry.
 
+use std::ops::Range;
+
 use super::labels::Labels;
 use super::selector::Selector;
+
+/// Marks each request to a member. Any fleet-metrics answers it with 508, so that no fleet's merged
+/// answers are read as a member's.
+pub const MEMBER_READ_HEADER: &str = "fleet-metrics-member-read";
 
 /// The three metrics API groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +97,28 @@ impl Pick {
             Self::Named(wanted) => wanted == name,
         }
     }
+
+    /// The positions of the objects that it admits. No selector admits unknown labels.
+    pub fn select<'a>(
+        &self,
+        positions: Range<u32>,
+        name_at: impl Fn(u32) -> &'a str,
+        labels_at: impl Fn(u32) -> Option<&'a Labels>,
+    ) -> Vec<u32> {
+        match self {
+            Self::All => positions.collect(),
+            Self::Named(wanted) => positions.filter(|at| name_at(*at) == wanted).collect(),
+            Self::Matching(selector) => {
+                // Replicas are neighbours and share their labels, so one match serves a whole run.
+                let mut last: Option<(&Labels, bool)> = None;
+                let mut matches = |labels: &'a Labels| match last {
+                    Some((known, matched)) if known.is_shared_with(labels) => matched,
+                    _ => last.insert((labels, selector.matches(labels))).1,
+                };
+                positions.filter(|at| labels_at(*at).is_some_and(&mut matches)).collect()
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -118,6 +146,11 @@ impl Query {
                 .filter(|kind| (*kind == Kind::Pod) == self.namespace.is_some()),
             Series::External { .. } => None,
         }
+    }
+
+    /// Whether it is about the pods of all namespaces, which can take a member long to send.
+    pub fn is_whole_cluster(&self) -> bool {
+        self.series == Series::Usage(Kind::Pod) && self.namespace.is_none()
     }
 
     /// The namespace in which running pods suggest that a cluster holds a share of the value.

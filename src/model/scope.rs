@@ -1,6 +1,6 @@
 //! The part of a cluster that a member answers for.
 
-use super::query::{Kind, Query, Series};
+use super::query::Query;
 
 /// The default is the whole cluster, watched from the start.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,7 +25,7 @@ impl Scope {
         let namespaces: &[String] = self.namespaces.as_ref()?;
         match query.home_namespace() {
             Some(asked) if namespaces.iter().any(|own| own == asked) => None,
-            None if query.series == Series::Usage(Kind::Pod) => Some(
+            None if query.is_whole_cluster() => Some(
                 namespaces
                     .iter()
                     .map(|own| Query { namespace: Some(own.clone()), ..query.clone() })

@@ -72,22 +72,32 @@ impl UsageSet {
                 .binary_search_by(|(name, _)| self.namespace_names[span(name)].cmp(wanted));
             found.map_or(0..0, |position| span(&self.namespaces[position].1))
         });
-        // Replicas are neighbours and share their labels, so one verdict serves a whole run.
-        let mut last_verdict: Option<(u32, bool)> = None;
-        let admitted = range.filter(|position| {
-            let row: &Row = &self.rows[*position];
-            match (pick, last_verdict) {
-                (Pick::All, _) => true,
-                (Pick::Named(name), _) => self.key(row).1 == name,
-                (Pick::Matching(_), Some((labels, verdict))) if labels == row.labels => verdict,
-                (Pick::Matching(selector), _) => {
-                    let verdict: bool = selector.matches(&self.label_sets[row.labels as usize]);
-                    last_verdict = Some((row.labels, verdict));
-                    verdict
-                }
+        pick.select(
+            range.start as u32..range.end as u32,
+            |position| self.key_at(position).1,
+            |position| Some(&self.label_sets[self.rows[position as usize].labels as usize]),
+        )
+    }
+
+    /// Gives the samples that have no labels those that `labels_of` knows for their namespace and
+    /// name. Returns whether it knew them all.
+    pub fn fill_labels(&mut self, labels_of: impl Fn(&str, &str) -> Option<Labels>) -> bool {
+        let mut knew_all: bool = true;
+        for position in 0..self.rows.len() {
+            let sample: Sample<'_> = self.sample(position as u32);
+            if !sample.labels.is_empty() {
+                continue;
             }
-        });
-        admitted.map(|position| position as u32).collect()
+            let Some(labels) = labels_of(sample.namespace, sample.name) else {
+                knew_all = false;
+                continue;
+            };
+            if self.label_sets.last() != Some(&labels) {
+                self.label_sets.push(labels);
+            }
+            self.rows[position].labels = self.label_sets.len() as u32 - 1;
+        }
+        knew_all
     }
 
     fn key(&self, row: &Row) -> (&str, &str) {

@@ -6,9 +6,9 @@ mod impersonation;
 mod memo;
 mod review;
 pub mod trust;
+pub(super) mod user;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode, header};
 use ring::digest::{Digest, SHA256, digest};
@@ -18,47 +18,10 @@ use super::request::{RequestInfo, Target};
 use super::status::ApiError;
 pub use certificate::Peer;
 use certificate::Untrusted;
-use review::{Action, Verdict};
+use review::{Action, Decision};
 pub use review::{Lifetimes, Reviewer};
 use trust::Trust;
-
-const MASTERS: &str = "system:masters";
-const ANONYMOUS: &str = "system:anonymous";
-const AUTHENTICATED: &str = "system:authenticated";
-const UNAUTHENTICATED: &str = "system:unauthenticated";
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct User {
-    name: String,
-    uid: String,
-    groups: Vec<String>,
-    extra: BTreeMap<String, Vec<String>>,
-}
-
-impl User {
-    pub fn anonymous() -> Arc<Self> {
-        static USER: LazyLock<Arc<User>> = LazyLock::new(|| {
-            Arc::new(User {
-                name: ANONYMOUS.into(),
-                groups: vec![UNAUTHENTICATED.into()],
-                ..User::default()
-            })
-        });
-        USER.clone()
-    }
-
-    fn is_in(&self, group: &str) -> bool {
-        self.groups.iter().any(|own| own == group)
-    }
-
-    /// Adds the group that every known user belongs to.
-    fn authenticated(mut self) -> Arc<Self> {
-        if self.name != ANONYMOUS && !self.is_in(AUTHENTICATED) && !self.is_in(UNAUTHENTICATED) {
-            self.groups.push(AUTHENTICATED.to_owned());
-        }
-        Arc::new(self)
-    }
-}
+use user::{MASTERS, User};
 
 enum Mode {
     Delegated {
@@ -173,9 +136,9 @@ impl AccessControl {
     }
 
     async fn decide(&self, user: &User, action: Action<'_>) -> Result<(), ApiError> {
-        let verdict: Verdict = match &self.mode {
-            _ if user.is_in(MASTERS) => Verdict::Allowed,
-            Mode::Standalone { .. } => Verdict::Denied(String::new()),
+        let decision: Decision = match &self.mode {
+            _ if user.is_in(MASTERS) => Decision::Allowed,
+            Mode::Standalone { .. } => Decision::Denied(String::new()),
             Mode::Delegated { reviewer, .. } => {
                 reviewer.decide(user, action).await.map_err(|cause| {
                     ApiError::new(
@@ -185,7 +148,7 @@ impl AccessControl {
                 })?
             }
         };
-        let Verdict::Denied(reason) = verdict else { return Ok(()) };
+        let Decision::Denied(reason) = decision else { return Ok(()) };
         let separator: &str = if reason.is_empty() { "" } else { ": " };
         Err(ApiError::new(
             StatusCode::FORBIDDEN,
@@ -198,23 +161,4 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) =
         headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
-}
-
-/// The non-empty values of one header, each line whole.
-fn header_lines<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = String> + use<'a> {
-    let lines = headers.get_all(name).into_iter().filter(|value| !value.is_empty());
-    lines.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
-}
-
-/// Adds the headers whose names begin with `prefix`, which must be in lower case.
-fn collect_extra(headers: &HeaderMap, prefix: &str, extra: &mut BTreeMap<String, Vec<String>>) {
-    for (name, value) in headers {
-        if let Some(key) = name.as_str().strip_prefix(prefix) {
-            let key = percent_encoding::percent_decode_str(key).decode_utf8().unwrap_or(key.into());
-            extra
-                .entry(key.into_owned())
-                .or_default()
-                .push(String::from_utf8_lossy(value.as_bytes()).into_owned());
-        }
-    }
 }

@@ -7,26 +7,20 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
-use super::App;
-use super::auth::{Peer, User};
+use super::app::App;
+use super::auth::Peer;
+use super::auth::user::User;
+use super::call::Call;
+use super::encode::status::render;
 use super::negotiate::{Encoding, negotiate};
 use super::request::RequestInfo;
 use super::status::ApiError;
-use crate::member::bypass::MEMBER_READ_HEADER;
+use crate::model::query::MEMBER_READ_HEADER;
 
 /// Lets a handler that stopped waiting at the deadline still send what it has.
 const WRAP_UP: Duration = Duration::from_millis(500);
-
-/// An authorized request. It counts as in flight for as long as this lives.
-pub struct Call {
-    pub info: RequestInfo,
-    pub user: Arc<User>,
-    pub headers: HeaderMap,
-    _permit: Option<OwnedSemaphorePermit>,
-}
 
 pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let began = Instant::now();
@@ -36,7 +30,7 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let mut response: Response = admit(&app, request, next).await.into_response();
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        response = error.render(encoding);
+        response = render(&error, encoding);
     }
     let headers: &mut HeaderMap = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));

@@ -1,8 +1,9 @@
 //! Which handler answers which path.
 
+mod asking;
 mod core;
 mod discovery;
-mod health;
+pub mod health;
 mod openapi;
 mod usage;
 mod values;
@@ -10,23 +11,17 @@ mod values;
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Router};
-use http::StatusCode;
 
-use super::App;
+use super::app::App;
+use super::call::Call;
 use super::encode::Document;
-use super::guard::Call;
 use super::negotiate::negotiate;
 use super::request::Target;
 use super::status::ApiError;
-use crate::fleet::warnings::name_members;
-use crate::fleet::{QueryError, Question};
-use crate::model::query::{Api, Pick, Query, Series};
-use crate::model::selector::{CLUSTER_KEY, Selector};
-
-type Handled = Result<Response, ApiError>;
+use crate::model::query::Api;
+use asking::{Handled, require_read};
 
 pub fn all(is_standalone: bool) -> Router<Arc<App>> {
     let router = Router::new()
@@ -76,60 +71,4 @@ fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
     let document =
         Document::new("fleet-metrics/v1", "ClusterStatusList", serde_json::json!(report));
     Ok(document.render(negotiate(&call.headers, &[])?.encoding))
-}
-
-fn require_read(call: &Call) -> Result<(), ApiError> {
-    match call.info.verb.as_str() {
-        "get" | "list" => Ok(()),
-        "" => Err(ApiError::not_allowed("this method")),
-        other => Err(ApiError::not_allowed(other)),
-    }
-}
-
-/// The question that a request asks. With a `name`, `labelSelector` can only pick members, and
-/// the rest of it is returned.
-fn question(
-    call: &Call,
-    series: Series,
-    namespace: &str,
-    name: Option<&str>,
-) -> Result<(Question, Selector), ApiError> {
-    let mut selector: Selector = call.info.selector("labelSelector")?;
-    let clusters = selector.take_cluster_filter();
-    let pick: Pick = match name {
-        Some(name) => Pick::Named(name.to_owned()),
-        None => Pick::matching(std::mem::take(&mut selector)),
-    };
-    let query =
-        Query { series, namespace: (!namespace.is_empty()).then(|| namespace.to_owned()), pick };
-    Ok((Question { query, clusters, deadline: call.info.deadline }, selector))
-}
-
-/// `what` describes the thing that was asked for.
-fn explain(error: QueryError, what: &str) -> ApiError {
-    match error {
-        QueryError::NotFound => {
-            ApiError::new(StatusCode::NOT_FOUND, format!("{what} not found in any member"))
-        }
-        QueryError::Unavailable(message) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message),
-        QueryError::Arithmetic(_) => {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
-        }
-        QueryError::Ambiguous(members) => ApiError::new(
-            StatusCode::CONFLICT,
-            format!(
-                "{what} exists in {}; pick one with labelSelector={CLUSTER_KEY}={}",
-                name_members(&members),
-                members[0]
-            ),
-        ),
-    }
-}
-
-fn explain_object(error: QueryError, target: &Target) -> ApiError {
-    explain(error, &format!("{} {:?}", target.resource, target.name)).about(
-        &target.name,
-        &target.group,
-        &target.resource,
-    )
 }

@@ -1,22 +1,18 @@
-//! Errors, as Kubernetes `Status` objects.
+//! The errors that callers get.
 
 use axum::response::{IntoResponse, Response};
-use http::{HeaderValue, StatusCode, header};
-use serde_json::{Value, json};
+use http::StatusCode;
 
-use super::encode::Document;
-use super::negotiate::Encoding;
-use crate::model::protobuf::Append;
 use crate::model::text::printable;
 
 const MAX_MESSAGE_LENGTH: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
-    code: StatusCode,
-    message: String,
+    pub(super) code: StatusCode,
+    pub(super) message: String,
     /// The name, group and resource of the object concerned.
-    details: [String; 3],
+    pub(super) details: [String; 3],
 }
 
 impl ApiError {
@@ -47,7 +43,7 @@ impl ApiError {
         Self { details: [name, group, resource].map(|text| printable(text, 512)), ..self }
     }
 
-    fn reason(&self) -> &'static str {
+    pub(super) fn reason(&self) -> &'static str {
         match self.code.as_u16() {
             400 => "BadRequest",
             401 => "Unauthorized",
@@ -62,38 +58,6 @@ impl ApiError {
             504 => "Timeout",
             _ => "InternalError",
         }
-    }
-
-    pub fn render(&self, encoding: Encoding) -> Response {
-        // Only 429 invites a retry: client-go would repeat a 503 ten times and stall its caller.
-        let is_throttled: bool = self.code == StatusCode::TOO_MANY_REQUESTS;
-        let mut json: Value = json!({
-            "metadata": {}, "status": "Failure", "message": self.message, "reason": self.reason(), "code": self.code.as_u16(),
-        });
-        for (key, value) in
-            ["name", "group", "kind"].into_iter().zip(&self.details).filter(|(_, v)| !v.is_empty())
-        {
-            json["details"][key] = value.as_str().into();
-        }
-        if is_throttled {
-            json["details"]["retryAfterSeconds"] = 1.into();
-        }
-        let mut message: Vec<u8> = Vec::new();
-        for (number, text) in (1..).zip(["", "Failure", &self.message, self.reason()]) {
-            message.bytes_field(number, text);
-        }
-        message.message_field(5, |details| {
-            (1..).zip(&self.details).for_each(|(number, text)| details.bytes_field(number, text));
-            details.number_field(5, is_throttled.into());
-        });
-        message.number_field(6, self.code.as_u16().into());
-        let mut response: Response =
-            Document::new("v1", "Status", json).with_protobuf(message).render(encoding);
-        *response.status_mut() = self.code;
-        if is_throttled {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        response
     }
 }
 

@@ -1,201 +1,207 @@
-//! Our own metrics, in Prometheus' text format. A member's series are worked out at each scrape,
-//! so they go when the member does.
+//! Our own metrics. A member's series are worked out at each scrape, so they go when it does.
 
-use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use axum::extract::State;
 use axum::response::Response;
 use http::{StatusCode, header};
-use parking_lot::Mutex;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeLabelSet, MetricEncoder, prometheus_text,
+};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+use rustls::sign::CertifiedKey;
+use tokio::sync::watch;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::App;
-use super::encode::respond;
-use crate::fleet::report::{ClusterReport, ClusterState};
+use crate::fleet::Fleet;
+use crate::fleet::report::{ClusterReport, ClusterState, FleetReport};
 
-const BUCKETS: [f64; 12] =
-    [0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, f64::INFINITY];
-/// The first three serve metrics. The set is fixed, so that no client can add series.
-const ROUTES: [&str; 6] = ["resource", "custom", "external", "discovery", "probe", "other"];
+const BUCKETS: [f64; 11] = [0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0];
+/// The sets are fixed, so that no client can add series.
+const METRIC_ROUTES: [&str; 3] = ["resource", "custom", "external"];
+const OTHER_ROUTES: [&str; 3] = ["discovery", "probe", "other"];
 
-#[derive(Clone, Default)]
-struct RouteCounts {
-    by_code: BTreeMap<u16, u64>,
-    by_bucket: [u64; BUCKETS.len()],
-    seconds: f64,
-    partial: u64,
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Route {
+    route: &'static str,
 }
 
-#[derive(Default)]
-pub struct Telemetry([Mutex<RouteCounts>; ROUTES.len()]);
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct RouteAndCode {
+    route: &'static str,
+    code: u16,
+}
+
+pub struct Telemetry {
+    registry: Registry,
+    requests: Family<RouteAndCode, Counter>,
+    durations: Family<Route, Histogram>,
+    partial: Family<Route, Counter>,
+    refused: Family<Route, Counter>,
+}
 
 impl Telemetry {
+    pub fn new(fleet: Arc<Fleet>, certificate: watch::Receiver<Arc<CertifiedKey>>) -> Self {
+        let mut telemetry = Self {
+            registry: Registry::with_prefix("fleet_metrics"),
+            requests: Family::default(),
+            durations: Family::new_with_constructor(|| Histogram::new(BUCKETS)),
+            partial: Family::default(),
+            refused: Family::default(),
+        };
+        let Self { registry, requests, durations, partial, refused } = &mut telemetry;
+        registry.register("requests", "Requests answered", requests.clone());
+        registry.register(
+            "request_duration_seconds",
+            "Time until an answer begins",
+            durations.clone(),
+        );
+        registry.register("partial_answers", "Answers with a warning", partial.clone());
+        registry.register(
+            "refused_answers",
+            "Answers refused because members were failing",
+            refused.clone(),
+        );
+        registry.register_collector(Box::new(Current { fleet, certificate }));
+        // A series that begins at zero lets `rate` see its first step.
+        for route in METRIC_ROUTES.map(|route| Route { route }) {
+            partial.get_or_create_owned(&route);
+            refused.get_or_create_owned(&route);
+        }
+        for route in METRIC_ROUTES.into_iter().chain(OTHER_ROUTES) {
+            durations.get_or_create_owned(&Route { route });
+        }
+        telemetry
+    }
+
     pub fn record(&self, path: &str, response: &Response, took: Duration) {
         let mut segments = path.split('/').skip(1);
-        let route: usize = match (segments.next(), segments.next(), segments.nth(1)) {
-            (Some("apis"), Some("metrics.k8s.io"), Some(_)) => 0,
-            (Some("apis"), Some("custom.metrics.k8s.io"), Some(_)) => 1,
-            (Some("apis"), Some("external.metrics.k8s.io"), Some(_)) => 2,
-            (Some("apis" | "openapi" | "version"), ..) => 3,
-            (Some("healthz" | "livez" | "readyz"), ..) => 4,
-            _ => 5,
+        let route: &'static str = match (segments.next(), segments.next(), segments.nth(1)) {
+            (Some("apis"), Some("metrics.k8s.io"), Some(_)) => "resource",
+            (Some("apis"), Some("custom.metrics.k8s.io"), Some(_)) => "custom",
+            (Some("apis"), Some("external.metrics.k8s.io"), Some(_)) => "external",
+            (Some("apis" | "openapi" | "version"), ..) => "discovery",
+            (Some("healthz" | "livez" | "readyz"), ..) => "probe",
+            _ => "other",
         };
-        let (seconds, mut counts) = (took.as_secs_f64(), self.0[route].lock());
-        *counts.by_code.entry(response.status().as_u16()).or_default() += 1;
-        counts.by_bucket[BUCKETS.partition_point(|bound| *bound < seconds)] += 1;
-        counts.seconds += seconds;
-        counts.partial += u64::from(response.headers().contains_key(header::WARNING));
+        self.requests
+            .get_or_create(&RouteAndCode { route, code: response.status().as_u16() })
+            .inc();
+        self.durations.get_or_create(&Route { route }).observe(took.as_secs_f64());
+        let troubled: Option<&Family<Route, Counter>> = match response.status() {
+            StatusCode::SERVICE_UNAVAILABLE => Some(&self.refused),
+            _ => response.headers().contains_key(header::WARNING).then_some(&self.partial),
+        };
+        if let Some(counter) = troubled.and_then(|family| family.get(&Route { route })) {
+            counter.inc();
+        }
+    }
+
+    /// In Prometheus' text format.
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        // Writing to a `String` cannot fail.
+        let _ = prometheus_text::encode(&mut text, &self.registry);
+        text
+    }
+}
+
+/// The metrics that are read off the fleet at each scrape.
+struct Current {
+    fleet: Arc<Fleet>,
+    certificate: watch::Receiver<Arc<CertifiedKey>>,
+}
+
+impl fmt::Debug for Current {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Current")
     }
 }
 
 /// Label values here are member names and fixed words, none of which needs escaping.
-#[derive(Default)]
-struct Exposition(String);
+type Labelled<'a> = (Vec<(&'static str, &'a str)>, f64);
 
-impl Exposition {
-    /// Each sample is its suffix and labels, and its value.
-    fn family<T: Display>(
-        &mut self,
-        name: &str,
-        kind: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (String, T)>,
-    ) {
-        let _ = writeln!(
-            self.0,
-            "# HELP fleet_metrics_{name} {help}\n# TYPE fleet_metrics_{name} {kind}"
-        );
-        for (rest, value) in samples {
-            let _ = writeln!(self.0, "fleet_metrics_{name}{rest} {value}");
-        }
-    }
+fn gauge<'a>(
+    encoder: &mut DescriptorEncoder<'_>,
+    [name, help]: [&str; 2],
+    samples: impl IntoIterator<Item = Labelled<'a>>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    // A whole number is written without a fraction.
+    let write = |series: &mut MetricEncoder<'_>, value: f64| match value.fract() {
+        0.0 => series.encode_gauge(&(value as i64)),
+        _ => series.encode_gauge(&value),
+    };
+    samples.into_iter().try_for_each(|(labels, value)| match labels.is_empty() {
+        true => write(&mut family, value),
+        false => write(&mut family.encode_family(&labels)?, value),
+    })
+}
 
-    fn requests(&mut self, telemetry: &Telemetry) {
-        let routes: Vec<(&str, RouteCounts)> = ROUTES
-            .into_iter()
-            .zip(&telemetry.0)
-            .map(|(route, counts)| (route, counts.lock().clone()))
-            .collect();
-        let by_code = routes.iter().flat_map(|(route, counts)| {
-            counts
-                .by_code
-                .iter()
-                .map(move |(code, count)| (format!("{{route=\"{route}\",code=\"{code}\"}}"), count))
-        });
-        self.family("requests_total", "counter", "Requests answered.", by_code);
-        let mut histogram: Vec<(String, f64)> = Vec::new();
-        for (route, counts) in &routes {
-            let mut so_far: u64 = 0;
-            for (bound, count) in BUCKETS.into_iter().zip(counts.by_bucket) {
-                so_far += count;
-                histogram.push((
-                    format!(
-                        "_bucket{{route=\"{route}\",le=\"{}\"}}",
-                        bound.to_string().replace("inf", "+Inf")
-                    ),
-                    so_far as f64,
-                ));
-            }
-            histogram.extend(
-                [("_sum", counts.seconds), ("_count", so_far as f64)]
-                    .map(|(suffix, value)| (format!("{suffix}{{route=\"{route}\"}}"), value)),
-            );
-        }
-        self.family(
-            "request_duration_seconds",
-            "histogram",
-            "Time until an answer begins.",
-            histogram,
-        );
-        let by_api = |read: fn(&RouteCounts) -> u64| {
-            routes[..3]
-                .iter()
-                .map(move |(route, counts)| (format!("{{route=\"{route}\"}}"), read(counts)))
+impl Collector for Current {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let FleetReport { items, inventories } = self.fleet.report();
+        let mut of_members = |name: &str, help: &str, read: fn(&ClusterReport) -> Option<f64>| {
+            let running = items.iter().filter(|cluster| cluster.state.is_running());
+            let samples = running.filter_map(|it| {
+                Some((vec![("member", &*it.name), ("inventory", &*it.inventory)], read(it)?))
+            });
+            gauge(&mut encoder, [name, help], samples)
         };
-        self.family(
-            "partial_answers_total",
-            "counter",
-            "Answers with a warning.",
-            by_api(|counts| counts.partial),
-        );
-        let refused = |counts: &RouteCounts| {
-            counts.by_code.get(&StatusCode::SERVICE_UNAVAILABLE.as_u16()).copied().unwrap_or(0)
-        };
-        self.family(
-            "refused_answers_total",
-            "counter",
-            "Answers refused because members were failing.",
-            by_api(refused),
-        );
-    }
-
-    fn members(&mut self, clusters: &[ClusterReport]) {
-        let mut gauge = |name: &str, help: &str, read: fn(&ClusterReport) -> Option<f64>| {
-            let running = clusters.iter().filter(|cluster| cluster.state != ClusterState::NotReady);
-            let labels = |cluster: &ClusterReport| {
-                format!("{{member=\"{}\",inventory=\"{}\"}}", cluster.name, cluster.inventory)
-            };
-            self.family(
-                name,
-                "gauge",
-                help,
-                running.filter_map(|cluster| Some((labels(cluster), read(cluster)?))),
-            );
-        };
-        gauge("member_up", "Whether a running member is healthy.", |cluster| {
+        of_members("member_up", "Whether a running member is healthy.", |cluster| {
             Some((cluster.state == ClusterState::Ready).into())
-        });
-        gauge(
+        })?;
+        of_members(
             "member_data_age_seconds",
             "Age of a member's newest metrics; it grows while nobody asks.",
             |cluster| cluster.data_age_seconds,
-        );
-        gauge("member_latency_seconds", "How long a member's last good answer took.", |cluster| {
-            cluster.latency_seconds
-        });
-        gauge("member_pods", "Pods in a member's index.", |cluster| {
-            cluster.pods.map(|count| count as f64)
-        });
-    }
-}
+        )?;
+        of_members("member_latency_seconds", "How long a member's last good answer took.", |it| {
+            it.latency_seconds
+        })?;
+        of_members("member_pods", "Pods in a member's index.", |it| {
+            it.pods.map(|count| count as f64)
+        })?;
+        let readable = inventories
+            .iter()
+            .map(|it| (vec![("inventory", &*it.name)], it.problem.is_none().into()));
+        gauge(&mut encoder, ["inventory_up", "Whether an inventory can be read."], readable)?;
 
-pub async fn serve(State(app): State<Arc<App>>) -> Response {
-    let (mut out, report, settings) =
-        (Exposition::default(), app.fleet.report(), app.fleet.settings());
-    out.requests(&app.telemetry);
-    out.members(&report.items);
-    let inventories = report.inventories.iter().map(|entry| {
-        (format!("{{inventory=\"{}\"}}", entry.name), u8::from(entry.problem.is_none()))
-    });
-    out.family("inventory_up", "gauge", "Whether an inventory can be read.", inventories);
-    let lookup = |(result, count): (&str, &AtomicU64)| {
-        (format!("{{result=\"{result}\"}}"), count.load(Ordering::Relaxed))
-    };
-    out.family(
-        "cache_lookups_total",
-        "counter",
-        "Lookups in members' caches.",
-        [("hit", &settings.cache_hits), ("miss", &settings.cache_misses)].map(lookup),
-    );
-    out.family(
-        "cache_entries",
-        "gauge",
-        "Entries in all members' caches.",
-        [(String::new(), settings.cache_entries.load(Ordering::Relaxed))],
-    );
-    let certificate = app.certificate.borrow().clone();
-    let expiry = certificate.cert.first().and_then(|der| {
-        Some(X509Certificate::from_der(der).ok()?.1.validity().not_after.timestamp())
-    });
-    out.family(
-        "certificate_expiry_timestamp_seconds",
-        "gauge",
-        "When the serving certificate expires.",
-        expiry.map(|time| (String::new(), time)),
-    );
-    respond("text/plain; version=0.0.4; charset=utf-8", out.0)
+        let counters = self.fleet.counters();
+        let entries: f64 = counters.entries.load(Ordering::Relaxed) as f64;
+        gauge(
+            &mut encoder,
+            ["cache_entries", "Entries in all members' caches."],
+            [(vec![], entries)],
+        )?;
+        let mut lookups = encoder.encode_descriptor(
+            "cache_lookups",
+            "Lookups in members' caches.",
+            None,
+            MetricType::Counter,
+        )?;
+        for (result, count) in [("hit", &counters.hits), ("miss", &counters.misses)] {
+            let count: u64 = count.load(Ordering::Relaxed);
+            lookups
+                .encode_family(&[("result", result)])?
+                .encode_counter::<Route, _, u64>(&count, None)?;
+        }
+
+        let certificate: Arc<CertifiedKey> = self.certificate.borrow().clone();
+        let expiry: Option<i64> = certificate.cert.first().and_then(|der| {
+            Some(X509Certificate::from_der(der).ok()?.1.validity().not_after.timestamp())
+        });
+        gauge(
+            &mut encoder,
+            ["certificate_expiry_timestamp_seconds", "When the serving certificate expires."],
+            expiry.map(|time| (vec![], time as f64)),
+        )
+    }
 }

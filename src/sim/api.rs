@@ -1,78 +1,26 @@
 //! A simulated member's routing, access checks and discovery.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use axum::body::Body;
 use axum::response::Response;
+use http::header;
 use http::request::Parts;
-use http::{HeaderValue, StatusCode, header};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::fault::is_metrics_request;
+use super::reply::{Asked, json, status};
+use super::shared::Shared;
 use super::world::World;
-use super::{Shared, core, exporters, metrics};
+use super::{core, exporters, metrics};
 use crate::model::protobuf;
 use crate::model::query::{Api, Kind};
-use crate::model::selector::Selector;
 
 const WHOLE_LIST: &str = "/apis/metrics.k8s.io/v1beta1/pods?";
 const KEPT_REQUESTS: usize = 256;
-/// Like kube-apiserver, compress only above this size.
-const GZIP_THRESHOLD: usize = 128 << 10;
-
-pub struct Asked {
-    /// The decoded path and query.
-    pub target: String,
-    pub accept: String,
-    pub selector: Selector,
-    parameters: HashMap<String, String>,
-    accepts_gzip: bool,
-}
-
-impl Asked {
-    pub fn parameter(&self, key: &str) -> &str {
-        self.parameters.get(key).map_or("", String::as_str)
-    }
-
-    pub fn reply(&self, media_type: &'static str, body: impl Into<Vec<u8>>) -> Response {
-        let mut body: Vec<u8> = body.into();
-        let is_gzipped: bool = self.accepts_gzip && body.len() > GZIP_THRESHOLD;
-        if is_gzipped {
-            let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-            body = gzip.write_all(&body).and_then(|()| gzip.finish()).unwrap_or_default();
-        }
-        let mut response = Response::new(Body::from(body));
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
-        response.headers_mut().extend(
-            is_gzipped.then(|| (header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))),
-        );
-        response
-    }
-}
-
-pub fn json(body: impl Into<Body>) -> Response {
-    let mut response = Response::new(body.into());
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
-}
-
-pub fn status_json(code: u16, message: &str) -> Value {
-    let reason: &str = if code == 404 { "NotFound" } else { "" };
-    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "reason": reason, "message": message})
-}
-
-pub fn status(code: u16, message: &str) -> Response {
-    let mut response: Response = json(status_json(code, message).to_string());
-    *response.status_mut() =
-        StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    response
-}
 
 pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
     let path: String = percent_decode_str(request.uri.path()).decode_utf8_lossy().into_owned();
@@ -83,8 +31,10 @@ pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
         tokio::time::sleep(shared.round_trip).await;
     }
     let fault = shared.fault.borrow().clone().filter(|(_, reach)| reach.covers(&target));
-    if let Some((fault, _)) = fault {
-        return fault.response().await;
+    if let Some((fault, _)) = fault
+        && let Some(response) = fault.response(&target).await
+    {
+        return response;
     }
     let header = |name: header::HeaderName| {
         request.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()

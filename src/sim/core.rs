@@ -8,9 +8,10 @@ use axum::body::Body;
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::api::{Asked, json, status, status_json};
+use super::fault::Fault;
+use super::reply::{Asked, json, status, status_json};
+use super::shared::Shared;
 use super::world::{Workload, World};
-use super::{Fault, Shared};
 use crate::model::query::Kind;
 
 /// A Deployment's pod as a real API server returns it, so that lists cost what real ones do.
@@ -60,8 +61,17 @@ pub fn list(world: &World, asked: &Asked, kind: Kind, namespace: Option<&str>) -
         [version, namespace, name] => (version.parse().unwrap_or_default(), (namespace, name)),
         _ => (*world.version.borrow(), ("", "")),
     };
-    let limit: usize =
-        asked.parameter("limit").parse().ok().filter(|limit| *limit > 0).unwrap_or(usize::MAX);
+    if asked.parameter("continue").contains('/') && version < world.compacted_at {
+        return status(410, "the continue token has expired");
+    }
+    // The watch cache serves version 0, and ignores the limit.
+    let is_paged: bool = asked.parameter("resourceVersion") != "0";
+    let limit: usize = asked
+        .parameter("limit")
+        .parse()
+        .ok()
+        .filter(|limit| *limit > 0 && is_paged)
+        .unwrap_or(usize::MAX);
     let rest = world.list(kind, namespace).skip_while(|(space, name, _)| (*space, *name) <= after);
     let mut matching = rest.filter(|(.., workload)| asked.selector.matches(&workload.labels));
     let page: Vec<(&str, &str, &Workload)> = matching.by_ref().take(limit).collect();
@@ -101,8 +111,8 @@ pub(super) fn watch(
             match fault {
                 // The stream stays open and never speaks again, even after the fault is lifted.
                 Some((Fault::Hang | Fault::Stall, _)) => return sender.closed().await,
+                Some((Fault::Queued(_), _)) | None => {}
                 Some(_) => return,
-                None => {}
             }
             let lines: Option<String> =
                 events_after(&shared.world.read(), &asked, kind, namespace.as_deref(), &mut sent);

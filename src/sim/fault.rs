@@ -1,5 +1,7 @@
 //! The ways in which a simulated member can misbehave.
 
+use std::time::Duration;
+
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
@@ -7,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{iter, pending, repeat};
 use http::{HeaderValue, StatusCode, header};
 
-use super::api::{json, status};
+use super::reply::{json, status};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -26,6 +28,10 @@ pub enum Fault {
     InvalidJson,
     Endless,
     Redirect(String),
+    /// 200, with a list that has no items.
+    NoItems,
+    /// Answers as usual, after waiting in a queue for this long.
+    Queued(Duration),
 }
 
 /// Which requests a fault affects.
@@ -38,6 +44,8 @@ pub enum Reach {
     Index,
     /// Requests whose path or query holds this text.
     Containing(&'static str),
+    /// Requests for the metrics of all pods, of a namespace or of the cluster.
+    Wide,
 }
 
 impl Reach {
@@ -50,6 +58,11 @@ impl Reach {
                     && (target.contains("/pods?") || target.contains("/nodes?"))
             }
             Self::Containing(text) => target.contains(text),
+            Self::Wide => {
+                is_metrics_request(target)
+                    && (target.ends_with("/pods?")
+                        || target.contains("/pods/*/") && target.ends_with('?'))
+            }
         }
     }
 }
@@ -62,14 +75,24 @@ pub(super) fn is_metrics_request(target: &str) -> bool {
 const OPENING: &str = r#"{"kind":"List","metadata":{},"items":["#;
 
 impl Fault {
-    pub(super) async fn response(&self) -> Response {
+    /// `None` if the request is to be answered as usual.
+    pub(super) async fn response(&self, target: &str) -> Option<Response> {
         let with_header = |code: u16, name: header::HeaderName, value: &str| {
             let mut response: Response = status(code, "simulated");
             response.headers_mut().extend(HeaderValue::from_str(value).map(|value| (name, value)));
             response
         };
         let opening = || iter([Bytes::from_static(OPENING.as_bytes())]);
-        match self {
+        Some(match self {
+            Self::Queued(wait) => {
+                tokio::time::sleep(*wait).await;
+                return None;
+            }
+            Self::NoItems => {
+                let kind: &str =
+                    if target.contains("custom.") { "MetricValue" } else { "PodMetrics" };
+                json(format!(r#"{{"kind":"{kind}List","metadata":{{}},"items":[]}}"#))
+            }
             Self::Refuse | Self::ExpiredCertificate | Self::Hang => std::future::pending().await,
             Self::Stall => {
                 json(Body::from_stream(opening().chain(pending()).map(Ok::<_, std::io::Error>)))
@@ -81,7 +104,7 @@ impl Fault {
             Self::Endless => {
                 // Paced, so that a fault test stays a small load.
                 let blanks = repeat(Bytes::from(vec![b' '; 1 << 20])).then(async |chunk| {
-                    tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                    tokio::time::sleep(Duration::from_millis(5)).await;
                     chunk
                 });
                 json(Body::from_stream(opening().chain(blanks).map(Ok::<_, std::io::Error>)))
@@ -89,6 +112,6 @@ impl Fault {
             Self::Redirect(url) => {
                 with_header(StatusCode::TEMPORARY_REDIRECT.as_u16(), header::LOCATION, url)
             }
-        }
+        })
     }
 }

@@ -17,7 +17,9 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{Fault, Shared, api};
+use super::api;
+use super::fault::{Fault, Reach};
+use super::shared::Shared;
 use crate::client::tls::{PROVIDER, certified_key};
 use crate::pki::Identity;
 
@@ -51,7 +53,7 @@ pub(super) fn start(
     reservation.set_reuseport(true)?;
     let address: SocketAddr = reservation.local_addr()?;
     let mut listener: Option<TcpListener> = Some(bind(address)?.listen(1024)?);
-    let of_connection = |fault: &Option<(Fault, super::Reach)>| {
+    let of_connection = |fault: &Option<(Fault, Reach)>| {
         fault
             .clone()
             .map(|(fault, _)| fault)

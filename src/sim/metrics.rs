@@ -6,7 +6,7 @@ use axum::response::Response;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::api::{Asked, json, status};
+use super::reply::{Asked, json, status};
 use super::world::{Workload, World};
 use crate::model::labels::Labels;
 use crate::model::protobuf::{self, Append};

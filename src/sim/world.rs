@@ -83,6 +83,8 @@ pub struct World {
     pub(super) workloads: [BTreeMap<String, BTreeMap<String, Workload>>; 2],
     pub(super) events: VecDeque<Event>,
     pub(super) version: watch::Sender<u64>,
+    /// A list that began before this version cannot be continued.
+    pub(super) compacted_at: u64,
 }
 
 impl Default for World {
@@ -101,6 +103,7 @@ impl Default for World {
             workloads: Default::default(),
             events: VecDeque::new(),
             version: watch::Sender::new(1),
+            compacted_at: 0,
         }
     }
 }
@@ -138,10 +141,16 @@ impl World {
         });
     }
 
-    /// Makes every resource version so far too old to resume a watch from.
+    /// Makes every resource version so far too old to resume a watch or a list from.
     pub fn compact(&mut self) {
         self.events.clear();
         self.version.send_modify(|version| *version += 1);
+        self.compacted_at = *self.version.borrow();
+    }
+
+    /// Forgets the events so far, as the watch cache does after about 75 s. Open watches go on.
+    pub fn forget_events(&mut self) {
+        self.events.clear();
     }
 
     fn put(&mut self, kind: Kind, namespace: &str, name: &str, workload: Workload) {

@@ -177,3 +177,32 @@ async fn a_crowd_that_outruns_the_budget_is_served_by_one_wider_fetch() {
     }
     assert!(members[0].take_log().contains(&format!("{METRICS}/pods?")));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wide_fetch_never_gives_a_worse_answer_than_the_query() {
+    let faults = [Fault::NoItems, Fault::Status(404), Fault::Status(503), Fault::Hang];
+    join_all(faults.map(async |fault| {
+        let members = ["a", "b"].map(|name| {
+            let mut world = World::default();
+            for app in ["0", "1", "2", "3", "4"] {
+                let pod = Workload::new(&[("app", app)], 7, 7).with_metric("qps", 7);
+                world.put_pod("shop", &format!("{name}{app}"), pod);
+            }
+            simulate(name, world)
+        });
+        members[1].fail(fault.clone(), Reach::Wide);
+        let server = Server::standalone(&members, "--max-age=1s").await;
+        for app in (0..5).cycle().take(20) {
+            for (root, unit) in [
+                (format!("{METRICS}/namespaces/shop/pods"), "m"),
+                (format!("{CUSTOM}/namespaces/shop/pods/*/qps"), ""),
+            ] {
+                let seen: String = server.brief(&format!("{root}?labelSelector=app%3D{app}")).await;
+                assert_eq!(seen, format!("a{app}=7{unit} b{app}=7{unit}"), "{fault:?}");
+            }
+            pause(150).await;
+        }
+        assert!(members[1].take_log().iter().any(|path| path.ends_with("/pods/*/qps?")));
+    }))
+    .await;
+}

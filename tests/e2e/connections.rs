@@ -189,7 +189,11 @@ async fn a_member_kubeconfig_runs_plugins_and_is_reread() {
     config["users"][3]["user"] = exec("echo", "hunter2");
     config["contexts"][1]["name"] = "arn:aws:eks:cluster/b".into();
     folder.write("members", config.to_string());
-    let server = Server::standalone_in(folder, "--max-age=0").await;
+    folder.write(
+        "config",
+        "apiVersion: fleet-metrics/v1\nrules: [{metric: hits, allowPartial: true}]",
+    );
+    let server = Server::standalone_in(folder, "--max-age=0 --config=config").await;
     server.settles(WEB_HITS, "web=100 !").await;
     let answer = server.get(&format!("{METRICS}/nodes/node-b")).await;
     assert!(

@@ -36,10 +36,9 @@ async fn each_fault_at_join_costs_only_that_member() {
         let members = pair();
         members[1].fail(fault, Reach::Everything);
         let server = Server::standalone(&members, "--member-timeout=3s").await;
-        eventually(cause, true, async || server.get(WEB_HITS).await.warnings().contains(cause))
-            .await;
+        eventually(cause, true, async || server.get(WEB_HITS).await.text().contains(cause)).await;
         server.settles(WEB_PODS, "web-a=60m !").await;
-        server.settles(WEB_HITS, "web=60 !").await;
+        assert_eq!(server.brief(WEB_HITS).await, "503", "its share is unknown");
         assert!(server.get(WEB_PODS).await.warnings().contains("member b left out"));
         members[1].recover();
         server.settles(WEB_HITS, "web=100").await;

@@ -25,3 +25,4 @@ mod merging;
 mod packaging;
 mod scraping;
 mod seeing;
+mod watching;

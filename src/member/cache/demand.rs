@@ -1,70 +1,60 @@
 //! Tells when one wide fetch is cheaper than the many narrow ones that are being asked for.
 
-use std::time::Duration;
-
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-/// How long an ask counts: a few autoscaler periods.
-const MEMORY: Duration = Duration::from_secs(70);
-/// A request costs a member about as much as this many objects in a reply.
-const REQUEST_COST: usize = 10;
-/// Fewer queries than this are not what uses up a member's budget.
-const CROWD: usize = 20;
-const MAX_ASKS: usize = 20_000;
+use super::tuning::{DEMAND_MEMORY, MAX_DEMANDS};
 
-/// The distinct queries asked lately within one namespace or cluster.
+/// What it takes to fetch something once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    pub requests: usize,
+    pub objects: usize,
+}
+
+impl Cost {
+    pub fn of_one_request(objects: usize) -> Self {
+        Self { requests: 1, objects }
+    }
+
+    /// Whether this is the better way than `separate`, where a request costs `price` objects.
+    pub fn beats(self, separate: Self, price: usize) -> bool {
+        let total = |cost: Self| cost.objects + cost.requests * price;
+        self.requests < separate.requests && total(self) <= total(separate)
+    }
+}
+
+/// The distinct queries asked lately within one namespace, or the namespaces within a cluster.
 #[derive(Debug, Default)]
 pub struct Demand {
-    /// By the query's hash: how many objects it wants, and when it was last asked.
-    asks: HashMap<u64, (usize, Instant)>,
-    objects: usize,
-    /// When a crowd of queries last found the member's budget used up.
-    strained_at: Option<Instant>,
+    /// By the query's hash, with when it was last asked.
+    parts: HashMap<u64, (Cost, Instant)>,
+    total: Cost,
 }
 
 impl Demand {
-    pub fn record(&mut self, query_hash: u64, objects: usize, now: Instant) {
-        if self.asks.len() < MAX_ASKS || self.asks.contains_key(&query_hash) {
-            self.objects += objects;
-            self.objects -= self.asks.insert(query_hash, (objects, now)).map_or(0, |(old, _)| old);
+    /// Returns the cost of fetching all the parts separately.
+    pub fn record(&mut self, query_hash: u64, cost: Cost, now: Instant) -> Cost {
+        if self.parts.len() < MAX_DEMANDS || self.parts.contains_key(&query_hash) {
+            let old = self.parts.insert(query_hash, (cost, now));
+            let old: Cost = old.map(|(old, _)| old).unwrap_or_default();
+            self.total.requests = self.total.requests + cost.requests - old.requests;
+            self.total.objects = self.total.objects + cost.objects - old.objects;
         }
+        self.total
     }
 
     pub fn is_empty(&self) -> bool {
-        self.asks.is_empty()
-    }
-
-    pub fn objects(&self) -> usize {
-        self.objects
-    }
-
-    pub fn pays_for_namespace(&self, size: usize) -> bool {
-        self.asks.len() > 1 && self.objects + self.asks.len() * REQUEST_COST >= size + REQUEST_COST
-    }
-
-    /// A whole cluster is refreshed without pause, so nearly all of it has to be wanted, unless
-    /// separate requests would exceed `affordable`, the member's budget for one refresh period.
-    pub fn pays_for_cluster(&self, size: usize, affordable: f64) -> bool {
-        let exceeds_budget: bool = affordable > 0.0 && self.asks.len() as f64 >= affordable;
-        self.asks.len() > 1 && (self.objects * 10 >= size * 9 || exceeds_budget)
-    }
-
-    /// Whether separate requests have lately outrun the budget, as when many autoscalers find a
-    /// cold cache. It is remembered, because the wider fetch itself ends the strain.
-    pub fn is_strained(&mut self, is_budget_spent: impl FnOnce() -> bool, now: Instant) -> bool {
-        self.strained_at.take_if(|at| now >= *at + MEMORY);
-        if self.strained_at.is_none() && self.asks.len() >= CROWD && is_budget_spent() {
-            self.strained_at = Some(now);
-        }
-        self.strained_at.is_some()
+        self.parts.is_empty()
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.asks.retain(|_, (_, asked)| now < *asked + MEMORY);
-        self.objects = self.asks.values().map(|(objects, _)| objects).sum();
-        if self.asks.capacity() > 4 * self.asks.len() {
-            self.asks.shrink_to_fit();
+        for (_, (cost, _)) in self.parts.extract_if(|_, (_, asked)| now >= *asked + DEMAND_MEMORY) {
+            self.total.requests -= cost.requests;
+            self.total.objects -= cost.objects;
+        }
+        if self.parts.capacity() > 4 * self.parts.len() {
+            self.parts.shrink_to_fit();
         }
     }
 }
@@ -75,17 +65,18 @@ mod tests {
 
     #[test]
     fn width_follows_demand() {
-        let (mut demand, now) = (Demand::default(), Instant::now());
-        (0..5).for_each(|_| demand.record(0, 10, now));
-        assert!(!demand.pays_for_namespace(10), "one query gains nothing from a wider fetch");
-        (0..100).for_each(|hash| demand.record(hash, 10, now));
-        assert!(demand.pays_for_namespace(1_500) && !demand.pays_for_namespace(50_000));
-        assert!(demand.pays_for_cluster(1_100, 400.0) && !demand.pays_for_cluster(1_500, 400.0));
-        assert!(demand.pays_for_cluster(1_500, 50.0));
-        assert!(!demand.is_strained(|| false, now) && demand.is_strained(|| true, now));
-        assert!(demand.is_strained(|| false, now + MEMORY / 2));
-        demand.expire(now + MEMORY);
-        assert!(!demand.is_strained(|| true, now + MEMORY));
-        assert!(!demand.pays_for_namespace(10));
+        let (mut demand, now, ten) = (Demand::default(), Instant::now(), Cost::of_one_request(10));
+        demand.record(0, ten, now);
+        assert!(
+            !ten.beats(demand.record(0, ten, now), 10),
+            "one query gains nothing from widening"
+        );
+        (1..100).for_each(|hash| _ = demand.record(hash, ten, now));
+        let all = demand.record(0, ten, now);
+        assert_eq!(all, Cost { requests: 100, objects: 1_000 });
+        let pays = |size: usize, price: usize| Cost::of_one_request(size).beats(all, price);
+        assert!(pays(1_500, 10) && !pays(50_000, 10) && pays(50_000, 1_000));
+        demand.expire(now + DEMAND_MEMORY);
+        assert_eq!(demand.record(0, ten, now), ten);
     }
 }

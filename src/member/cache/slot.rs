@@ -1,422 +1,423 @@
-//! One cached unit and the task that fetches it. One task to a unit makes equal fetches share a
-//! request; the task ends when no further ask is expected.
+//! The state of one cached query. It has no lock, no task and no clock: callers tell it the time.
+//!
+//! ```text
+//!          wake        queue          send          go_overdue
+//! Idle ◀────────▶ Planned ────▶ Queued ────▶ Sent ────────────▶ Overdue
+//!          plan      ▲           ▲ │ hold     │                    │
+//!                    │     queue │ ▼          │                    │
+//!                    ├────────── Held         │                    │
+//!                    └── abandon, finish ─────┴────────────────────┘
+//! ```
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::Instant;
 
-use super::{Shared, Unit};
-use crate::client::failure::Failure;
+use super::rhythm::Rhythm;
+use super::tuning::{
+    DEMAND_MEMORY, FAILURE_MEMORY, LONGEST_PERIOD, LONGEST_WIDENING_PAUSE, PROBE_INTERVAL,
+    SHORTEST_REFRESH,
+};
 use crate::member::budget::Priority;
-use crate::member::gate::FAILURE_MEMORY;
-use crate::member::{Link, Readings, Settings, fetch};
-use crate::model::query::{Kind, Pick, Series};
-use crate::pacing::{AUTOSCALER_PERIOD, Rhythm, backoff, jittered};
+use crate::member::context::Settings;
+use crate::model::failure::Failure;
+use crate::model::readings::Readings;
+use crate::pacing::{backoff, jittered};
 
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(4);
-/// How long a failed wide unit is passed over in favour of narrow ones.
-const WIDENING_PAUSE: Duration = Duration::from_secs(60);
-/// However small `--max-age` is, refreshes ahead of time come no faster than this.
-const SHORTEST_REFRESH: Duration = Duration::from_millis(100);
-
-/// Whether a narrower query might succeed where a wider one failed like this.
-pub fn rules_out_widening(failure: &Failure) -> bool {
-    !failure.is_general() && *failure != Failure::OverBudget
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Phase {
+    /// No fetch is due, and no task runs.
+    #[default]
+    Idle,
+    /// Its task waits until the next fetch is due.
+    Planned,
+    /// Waiting for the member's budget.
+    Queued,
+    /// Waiting at the closed gate.
+    Held(Failure),
+    Sent,
+    /// Sent, and unanswered for so long that queries no longer wait.
+    Overdue,
 }
 
-/// When the member was last heard from during a fetch.
-#[derive(Debug, Default)]
-pub struct Progress(Mutex<Option<Instant>>);
-
-impl Progress {
-    pub fn heard(&self) {
-        *self.0.lock() = Some(Instant::now());
-    }
-
-    /// The reply is complete, so further delay is ours and not the member's.
-    pub fn finish(&self) {
-        *self.0.lock() = None;
-    }
-
-    fn silent_since(&self) -> Option<Instant> {
-        *self.0.lock()
-    }
+/// Readings as they are kept.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub readings: Arc<Readings>,
+    pub sent_at: Instant,
+    /// Whether every object's labels are known, so that a selector can be applied.
+    pub is_labelled: bool,
 }
 
-struct Failed {
-    cause: Failure,
+/// The first and the latest request of a run that were answered with "no such series".
+#[derive(Clone, Copy, Debug)]
+pub struct Denied {
+    pub since: Instant,
+    pub sent_at: Instant,
+}
+
+/// How the latest fetch ended.
+#[derive(Debug)]
+struct Ending {
     at: Instant,
-    in_a_row: u32,
+    took: Duration,
+    failure: Option<Failure>,
+    /// The fetches in a row that failed or brought nothing.
+    misses: u32,
+    /// The earliest time for a fetch that no query waits for.
+    rest_until: Instant,
 }
 
-#[derive(Default)]
-struct State<T> {
-    /// The readings, and when the request for them was sent.
-    data: Option<(Arc<T>, Instant)>,
-    failed: Option<Failed>,
-    /// The earliest time for the next refresh or retry.
-    not_before: Option<Instant>,
-    /// When the fetch that is under way was sent.
-    sent_at: Option<Instant>,
-    /// When the newest query arrived that waits for a fetch not yet sent.
-    needed_at: Option<Instant>,
-    /// How long the member may stay silent before it counts as failing.
-    patience: Duration,
+/// The newest query that wants a fetch.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub arrived: Instant,
+    /// When it stops waiting for the fetch to be sent.
+    pub until: Instant,
+    /// How long the member may take before it counts as failing.
+    pub patience: Duration,
+}
+
+/// The next fetch. It is dropped if it cannot be sent by `until`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Due {
+    pub at: Instant,
+    pub until: Instant,
+    pub priority: Priority,
+}
+
+/// What a slot has for a query.
+#[derive(Debug)]
+pub enum Fresh<'a> {
+    Readings(&'a Stored),
+    NoSeries,
+}
+
+#[derive(Debug, Default)]
+pub struct Slot {
+    phase: Phase,
+    /// The last readings. They stay through denials and failures.
+    stored: Option<Stored>,
+    denied: Option<Denied>,
+    ending: Option<Ending>,
+    need: Option<Need>,
     rhythm: Option<Rhythm>,
-    /// When narrower queries were last pointed at this unit.
-    last_covering: Option<Instant>,
-    has_task: bool,
+    /// When a caller last asked for exactly this query, and when it last stood in for any.
+    asked_at: Option<Instant>,
+    used_at: Option<Instant>,
 }
 
-pub struct Slot<T> {
-    unit: Unit,
-    /// The slots that could make this one unnecessary.
-    wider: Vec<Arc<Slot<T>>>,
-    shared: Arc<Shared>,
-    settings: Arc<Settings>,
-    /// How long before an expected ask the refresh is sent.
-    lead: Duration,
-    state: Mutex<State<T>>,
-    progress: Progress,
-    wake_task: Notify,
-    wake_queries: Notify,
-}
-
-pub struct Kept {
-    pub bytes: usize,
-    pub is_in_use: bool,
-    pub is_failing: bool,
-}
-
-impl<T> Drop for Slot<T> {
-    fn drop(&mut self) {
-        self.settings.cache_entries.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-/// What queries call.
-impl<T: Readings> Slot<T> {
-    pub fn new(
-        unit: Unit,
-        wider: Vec<Arc<Self>>,
-        shared: Arc<Shared>,
-        settings: Arc<Settings>,
-    ) -> Self {
-        settings.cache_entries.fetch_add(1, Ordering::Relaxed);
-        let state = Mutex::new(State { patience: settings.member_timeout, ..State::default() });
-        let (progress, wake_task, wake_queries) = Default::default();
-        Self {
-            unit,
-            wider,
-            shared,
-            lead: jittered(settings.max_age, 0.45, 0.55),
-            settings,
-            state,
-            progress,
-            wake_task,
-            wake_queries,
-        }
+/// What queries read.
+impl Slot {
+    pub fn phase(&self) -> &Phase {
+        &self.phase
     }
 
-    pub fn is_whole_cluster(&self) -> bool {
-        self.unit.query.series == Series::Usage(Kind::Pod) && self.unit.query.namespace.is_none()
+    pub fn stored(&self) -> Option<&Stored> {
+        self.stored.as_ref()
     }
 
-    pub fn data(&self) -> Option<(Arc<T>, Instant)> {
-        self.state.lock().data.clone()
+    pub fn denied(&self) -> Option<Denied> {
+        self.denied
     }
 
-    /// Why the last fetch failed, if it did so after data asked for at `asked_at`.
-    pub fn failure_after(&self, asked_at: Option<Instant>) -> Option<Failure> {
-        let state = self.state.lock();
-        state
-            .failed
-            .as_ref()
-            .filter(|failed| Some(failed.at) > asked_at)
-            .map(|failed| failed.cause.clone())
-    }
-
-    pub fn can_serve_narrower(&self, now: Instant) -> bool {
-        let state = self.state.lock();
-        let is_ruled_out =
-            |failed: &Failed| rules_out_widening(&failed.cause) && now < failed.at + WIDENING_PAUSE;
-        !state.failed.as_ref().is_some_and(is_ruled_out)
-    }
-
-    /// Notes an ask, so that the next one finds fresh data. `is_covering` says that the ask was
-    /// for something narrower.
-    pub fn note_ask(self: &Arc<Self>, link: &Arc<Link>, is_covering: bool, now: Instant) {
-        let mut state = self.state.lock();
-        if is_covering {
-            state.last_covering = Some(now);
-        }
-        let has_changed: bool = match &mut state.rhythm {
-            Some(rhythm) => rhythm.record(now),
-            None => {
-                // Autoscalers come back. A person who lists a whole cluster may not.
-                let query = &self.unit.query;
-                let is_survey: bool = matches!(query.series, Series::Usage(_))
-                    && query.namespace.is_none()
-                    && !matches!(query.pick, Pick::Named(_));
-                state.rhythm = Some(Rhythm::new(
-                    now,
-                    (is_covering || !is_survey).then_some(AUTOSCALER_PERIOD),
-                ));
-                true
-            }
+    /// Its latest answer, if that is young enough for a query that `arrived` then.
+    pub fn fresh(&self, arrived: Instant, max_age: Duration) -> Option<Fresh<'_>> {
+        let (sent_at, answer): (Instant, Fresh<'_>) = match (self.denied, &self.stored) {
+            (Some(denied), _) => (denied.sent_at, Fresh::NoSeries),
+            (None, stored) => stored.as_ref().map(|it| (it.sent_at, Fresh::Readings(it)))?,
         };
-        if has_changed {
-            self.rouse(&mut state, link);
+        (arrived <= sent_at + max_age).then_some(answer)
+    }
+
+    /// Why a query that `arrived` then should not wait.
+    pub fn failure(&self, arrived: Instant) -> Option<Failure> {
+        match &self.phase {
+            Phase::Held(cause) => Some(cause.clone()),
+            Phase::Overdue => Some(Failure::Timeout),
+            _ => self.recent_failure(arrived).cloned(),
         }
     }
 
-    /// Asks for data that is fresh for a query arriving `now`. An error says that the member is
-    /// known to be failing, and that the query should not wait.
-    pub fn request(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
-        patience: Duration,
+    fn recent_failure(&self, arrived: Instant) -> Option<&Failure> {
+        self.ending.as_ref().filter(|end| arrived < end.at + PROBE_INTERVAL)?.failure.as_ref()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.ending.as_ref().is_some_and(|end| end.failure.is_some())
+    }
+
+    /// Whether narrower queries can count on its next fetch.
+    pub fn is_promising(&self) -> bool {
+        !matches!(self.phase, Phase::Held(_) | Phase::Overdue)
+            && self.ending.as_ref().is_none_or(|end| end.misses == 0)
+    }
+
+    /// Whether a wider fetch that brought nothing deserves another try.
+    pub fn has_rested(&self, now: Instant) -> bool {
+        self.phase != Phase::Overdue && self.ending.as_ref().is_none_or(|end| now >= end.rest_until)
+    }
+
+    /// False if it is fetched only in the place of narrower queries.
+    pub fn is_asked(&self, now: Instant) -> bool {
+        self.asked_at.is_some_and(|at| now < at + DEMAND_MEMORY)
+    }
+
+    /// Whether somebody is missing readings because of it.
+    pub fn is_failing(&self, now: Instant) -> bool {
+        let has_just_failed = |end: &Ending| end.failure.is_some() && now < end.at + FAILURE_MEMORY;
+        self.is_asked(now)
+            && (self.phase == Phase::Overdue || self.ending.as_ref().is_some_and(has_just_failed))
+    }
+
+    pub fn patience(&self, settings: &Settings) -> Duration {
+        self.need.map_or(settings.member_timeout, |need| need.patience)
+    }
+}
+
+/// What queries change. Each returns whether that can bear on the next fetch.
+impl Slot {
+    /// Notes a caller's ask for exactly this query.
+    pub fn note_ask(&mut self, now: Instant) -> bool {
+        self.asked_at = self.asked_at.max(Some(now));
+        self.note_use(now)
+    }
+
+    /// Notes an ask that it serves, so that the next one finds fresh readings.
+    pub fn note_use(&mut self, now: Instant) -> bool {
+        self.used_at = self.used_at.max(Some(now));
+        self.rhythm.get_or_insert(Rhythm::new(now)).record(now)
+    }
+
+    pub fn request(&mut self, need: Need) -> bool {
+        self.used_at = self.used_at.max(Some(need.arrived));
+        let is_news: bool =
+            self.need.is_none_or(|old| old.arrived < need.arrived || old.until < need.until);
+        if is_news {
+            let old: Need = self.need.unwrap_or(need);
+            let (arrived, until) = (old.arrived.max(need.arrived), old.until.max(need.until));
+            self.need = Some(Need { arrived, until, ..need });
+        }
+        is_news
+    }
+
+    /// Plans no more fetches, until it is asked for again.
+    pub fn stand_down(&mut self) -> bool {
+        self.asked_at = None;
+        self.need.take().is_some() | self.rhythm.take().is_some()
+    }
+
+    /// Frees its readings if a wider slot has some that were sent for later, at `sent_at`.
+    pub fn supersede(&mut self, sent_at: Instant) {
+        self.stored.take_if(|stored| stored.sent_at < sent_at);
+        self.denied.take_if(|denied| denied.sent_at < sent_at);
+    }
+
+    pub fn forget_failure(&mut self) -> bool {
+        self.ending.take_if(|end| end.failure.is_some()).is_some()
+    }
+
+    /// Frees readings that nobody has wanted for `idle` and that are too old for any use, or that
+    /// a credible denial has outlasted. Returns whether anything is left that is worth keeping.
+    pub fn expire(&mut self, idle: Duration, is_denied: bool, settings: &Settings) -> bool {
+        let unused: Duration = self.used_at.map_or(Duration::MAX, |at| at.elapsed());
+        let usable: Duration = settings.max_age.max(settings.max_stale);
+        self.stored.take_if(|it| it.sent_at.elapsed() > usable && (unused > idle || is_denied));
+        self.phase != Phase::Idle || self.stored.is_some() || unused <= LONGEST_PERIOD.max(usable)
+    }
+}
+
+/// The transitions.
+impl Slot {
+    pub fn next_fetch(&self, now: Instant, settings: &Settings) -> Option<Due> {
+        let is_unmet = |need: &Need| {
+            now < need.until
+                && self.fresh(need.arrived, settings.max_age).is_none()
+                && self.recent_failure(need.arrived).is_none()
+        };
+        if let Some(need) = self.need.filter(is_unmet) {
+            return Some(Due { at: now, until: need.until, priority: Priority::Urgent });
+        }
+        // After a failure only an ask brings a new request, so a failing member gets no extra load.
+        let end: &Ending = self.ending.as_ref().filter(|end| end.failure.is_none())?;
+        let (expected, until) = self.rhythm?.forecast()?;
+        // The middle of the time in which the readings will be usable, so that the ask may come
+        // as much early as late.
+        let ahead: Instant = expected.checked_sub((settings.max_age + end.took) / 2).unwrap_or(now);
+        let rested: Instant =
+            if self.is_asked(now) { end.refresh_at(settings) } else { end.rest_until };
+        let at: Instant = ahead.max(rested).max(now);
+        (at < until && !settings.max_age.is_zero()).then_some(Due {
+            at,
+            until,
+            priority: Priority::Background,
+        })
+    }
+
+    /// Returns whether the caller has to start a task.
+    pub fn wake(&mut self, now: Instant, settings: &Settings) -> bool {
+        self.phase == Phase::Idle && self.plan(now, settings).is_some()
+    }
+
+    /// What the task is to do next; `None` ends it. This also abandons a fetch that is not sent.
+    pub fn plan(&mut self, now: Instant, settings: &Settings) -> Option<Due> {
+        let due: Option<Due> = self.next_fetch(now, settings);
+        self.phase = if due.is_some() { Phase::Planned } else { Phase::Idle };
+        due
+    }
+
+    pub fn queue(&mut self) {
+        self.phase = Phase::Queued;
+    }
+
+    pub fn hold(&mut self, cause: Failure) {
+        self.phase = Phase::Held(cause);
+    }
+
+    pub fn send(&mut self) {
+        self.phase = Phase::Sent;
+    }
+
+    pub fn go_overdue(&mut self) {
+        self.phase = Phase::Overdue;
+    }
+
+    /// Takes in readings, `None` for "no such series", or a failure.
+    pub fn finish(
+        &mut self,
+        result: Result<Option<Stored>, Failure>,
+        sent_at: Instant,
         now: Instant,
-    ) -> Result<(), Failure> {
-        let mut state = self.state.lock();
-        state.patience = patience;
-        let gate = &self.shared.gate;
-        let is_current = |failed: &&Failed| {
-            now < failed.at + FAILURE_MEMORY
-                && !(failed.cause.is_general() && gate.has_recovered_since(failed.at))
-        };
-        let waiting_since: Option<Instant> =
-            if self.is_whole_cluster() { self.progress.silent_since() } else { state.sent_at };
-        let is_overdue: bool = waiting_since.is_some_and(|since| now >= since + patience);
-        let own_failure: Option<Failure> =
-            state.failed.as_ref().filter(is_current).map(|failed| failed.cause.clone());
-        let is_pausing: bool = own_failure.is_some() && state.not_before > Some(now);
-        let is_under_way: bool =
-            state.sent_at.is_some_and(|sent| now < sent + self.settings.max_age);
-        if !is_pausing && !is_under_way && !is_overdue {
-            state.needed_at = Some(now);
-            self.rouse(&mut state, link);
-        }
-        gate.outage(now)
-            .or(own_failure)
-            .or(is_overdue.then_some(Failure::Timeout))
-            .map_or(Ok(()), Err)
-    }
-
-    /// Waits for the fetch that [`Slot::request`] set going. A patient query waits for as long as
-    /// the member keeps sending.
-    pub async fn fetched(
-        &self,
-        arrived: Instant,
-        max_age: Duration,
-        deadline: Instant,
-        is_patient: bool,
-    ) -> Result<(Arc<T>, Instant), Failure> {
-        loop {
-            let changed = self.wake_queries.notified();
-            let now = Instant::now();
-            let mut until: Instant = deadline;
-            {
-                let state = self.state.lock();
-                match (&state.data, &state.failed) {
-                    (Some(data), _) if data.1 + max_age >= arrived => return Ok(data.clone()),
-                    (_, Some(failed)) if failed.at >= arrived => return Err(failed.cause.clone()),
-                    _ => {}
-                }
-                if is_patient {
-                    let waiting_since = if state.sent_at.is_some() {
-                        self.progress.silent_since()
-                    } else {
-                        Some(arrived)
-                    };
-                    until = until.min(waiting_since.unwrap_or(now) + state.patience);
-                }
-                if now >= until {
-                    return Err(if state.sent_at.is_some() {
-                        Failure::Timeout
-                    } else {
-                        Failure::OverBudget
-                    });
-                }
+        settings: &Settings,
+    ) {
+        let is_hit: bool = matches!(&result, Ok(Some(stored)) if !stored.readings.is_empty());
+        let earlier_misses: u32 = self.ending.as_ref().map_or(0, |end| end.misses);
+        let misses: u32 = if is_hit { 0 } else { earlier_misses.saturating_add(1) };
+        let mut ending =
+            Ending { at: now, took: now - sent_at, failure: None, misses, rest_until: now };
+        match result {
+            Ok(Some(stored)) => (self.stored, self.denied) = (Some(stored), None),
+            Ok(None) => {
+                let since: Instant = self.denied.map_or(sent_at, |denied| denied.since);
+                self.denied = Some(Denied { since, sent_at });
             }
-            let _ = timeout_at(until, changed).await;
+            Err(failure) => ending.failure = Some(failure),
         }
-    }
-
-    pub fn forget_failure(&self) {
-        let mut state = self.state.lock();
-        if state.failed.take().is_some() {
-            state.not_before = None;
-            self.wake_task.notify_one();
-        }
-    }
-
-    /// Stops refreshing.
-    pub fn retire(&self) {
-        self.state.lock().rhythm = None;
-        self.wake_task.notify_one();
-    }
-
-    /// Frees data that is too old for any use, or that a wider unit has newer.
-    pub fn sweep(self: &Arc<Self>, now: Instant) -> Kept {
-        let wider_data = self
-            .wider
-            .iter()
-            .filter_map(|wider| wider.data())
-            .filter(|(readings, _)| readings.has_labels());
-        let superseded_at: Option<Instant> = wider_data.map(|(_, asked_at)| asked_at).max();
-        let mut state = self.state.lock();
-        let useful_for: Duration =
-            self.settings.max_stale.max(self.settings.max_age).max(FAILURE_MEMORY);
-        state.data.take_if(|(_, asked_at)| {
-            now > *asked_at + useful_for || Some(*asked_at) < superseded_at
-        });
-        Kept {
-            bytes: state.data.as_ref().map_or(0, |(readings, _)| readings.weight()),
-            // A query that has just found this slot has not started its task yet.
-            is_in_use: state.has_task || state.data.is_some() || Arc::strong_count(self) > 1,
-            is_failing: state.has_task && state.failed.is_some(),
-        }
-    }
-
-    fn rouse(self: &Arc<Self>, state: &mut State<T>, link: &Arc<Link>) {
-        if std::mem::replace(&mut state.has_task, true) {
-            self.wake_task.notify_one();
-        } else {
-            link.spawn(self.clone().keep_warm(link.clone()));
-        }
+        ending.rest_until = match misses {
+            // The spread keeps slots that began together from staying in step.
+            0 => ending.refresh_at(settings) - jittered(settings.max_age, 0.0, 0.05),
+            _ => now + backoff(misses.saturating_add(3), LONGEST_WIDENING_PAUSE),
+        };
+        (self.ending, self.phase) = (Some(ending), Phase::Planned);
     }
 }
 
-/// The task.
-impl<T: Readings> Slot<T> {
-    async fn keep_warm(self: Arc<Self>, link: Arc<Link>) {
-        while let Some((at, priority)) = self.next_fetch() {
-            if at > Instant::now() {
-                let _ = timeout_at(at, self.wake_task.notified()).await;
-            } else {
-                // Boxed, so that the many tasks that are only sleeping stay small.
-                Box::pin(self.fetch_once(&link, priority)).await;
-            }
-        }
+impl Ending {
+    /// When to send for the next readings, so that they arrive before these are too old even if
+    /// they take twice as long.
+    fn refresh_at(&self, settings: &Settings) -> Instant {
+        let lifetime: Duration = (settings.max_age * 9 / 10).saturating_sub(self.took * 2);
+        self.at - self.took + lifetime.max(settings.max_age / 3).max(SHORTEST_REFRESH)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::readings::Gap;
+
+    const SECOND: Duration = Duration::from_secs(1);
+    const SETTINGS: Settings = Settings::USUAL;
+
+    fn some(sent_at: Instant) -> Result<Option<Stored>, Failure> {
+        let readings = Arc::new(Readings { gaps: vec![Gap::default()], ..Default::default() });
+        Ok(Some(Stored { readings, sent_at, is_labelled: true }))
     }
 
-    /// When to fetch next. `None` ends the task.
-    fn next_fetch(&self) -> Option<(Instant, Priority)> {
-        let now = Instant::now();
-        let is_covered: bool = self.wider.iter().any(|wider| {
-            wider.can_serve_narrower(now)
-                && wider.state.lock().last_covering.is_some_and(|at| now < at + AUTOSCALER_PERIOD)
-        });
-        let mut state = self.state.lock();
-        // A query that has given up no longer makes the fetch urgent.
-        if state.needed_at.is_some_and(|at| now < at + state.patience) {
-            return Some((now, Priority::Urgent));
-        }
-        let max_age: Duration = self.settings.max_age;
-        let forecast = state.rhythm.and_then(|rhythm| rhythm.forecast()).filter(|_| !is_covered);
-        let planned: Option<Instant> = forecast.and_then(|(expected, given_up)| {
-            let earliest: Instant = state.not_before.unwrap_or(now).max(now);
-            let at: Instant = match &state.failed {
-                Some(_) => earliest,
-                None if max_age.is_zero() => return None,
-                // About half the allowed age ahead, so that the ask may come as much early as late.
-                None => earliest.max(expected.checked_sub(self.lead).unwrap_or(now)),
-            };
-            (at < given_up).then_some(at)
-        });
-        state.has_task = planned.is_some();
-        planned.map(|at| (at, Priority::Background))
+    fn ask(slot: &mut Slot, now: Instant) -> Option<Priority> {
+        slot.note_ask(now);
+        slot.request(Need { arrived: now, until: now + 2 * SECOND, patience: 2 * SECOND });
+        slot.plan(now, &SETTINGS).map(|due| due.priority)
     }
 
-    async fn fetch_once(&self, link: &Arc<Link>, priority: Priority) {
-        let gate = &self.shared.gate;
-        if let Err(outage) = gate.admit(Instant::now()) {
-            return self.store(Err(outage), Instant::now());
+    #[test]
+    fn one_ask_costs_one_fetch_and_two_make_a_forecast() {
+        let (mut slot, start) = (Slot::default(), Instant::now());
+        for now in [start, start + 15 * SECOND] {
+            assert_eq!(slot.plan(now, &SETTINGS), None);
+            assert_eq!(ask(&mut slot, now), Some(Priority::Urgent));
+            slot.finish(some(now), now, now, &SETTINGS);
         }
-        let patience: Duration = self.state.lock().patience;
-        let is_needed = async {
-            while self.state.lock().needed_at.is_none_or(|at| at.elapsed() >= patience) {
-                self.wake_task.notified().await;
-            }
-        };
-        tokio::select! {
-            biased;
-            turn = timeout(if priority == Priority::Urgent { patience } else { AUTOSCALER_PERIOD }, link.budget.take(priority)) => {
-                if turn.is_err() {
-                    return;
-                }
-            }
-            // A query has begun to wait: join the other line.
-            () = is_needed, if priority == Priority::Background => return,
-        }
-        let sent_at = Instant::now();
-        let is_repeat: bool = {
-            let mut state = self.state.lock();
-            (state.sent_at, state.needed_at) = (Some(sent_at), None);
-            state.failed.is_some()
-        };
-        self.progress.heard();
-        let mut fetching =
-            std::pin::pin!(fetch::fetch::<T>(link, &self.unit.query, &self.progress));
-        let outcome: Result<T, Failure> = match timeout(patience, &mut fetching).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                // Other queries stop waiting for a silent member now; the fetch goes on.
-                if self
-                    .progress
-                    .silent_since()
-                    .is_some_and(|since| since.elapsed() >= patience.mul_f64(0.9))
-                {
-                    gate.record(Err(&Failure::Timeout), sent_at, is_repeat, Instant::now());
-                    link.health.fail(T::API.group(), &Failure::Timeout);
-                }
-                fetching.await
-            }
-        };
-        self.progress.finish();
-        gate.record(outcome.as_ref().map(|_| ()), sent_at, is_repeat, Instant::now());
-        match &outcome {
-            Ok(_) => link.health.answered(sent_at, true),
-            Err(cause) => link.health.fail(T::API.group(), cause),
-        }
-        self.store(outcome, sent_at);
+        let due = slot.plan(start + 15 * SECOND, &SETTINGS).unwrap();
+        assert_eq!((due.at - start, due.priority), (25 * SECOND, Priority::Background));
+        assert_eq!(slot.plan(due.until, &SETTINGS), None);
+        assert_eq!(slot.phase(), &Phase::Idle);
     }
 
-    fn store(&self, outcome: Result<T, Failure>, sent_at: Instant) {
-        if self.unit.query.kind().is_none() {
-            match &outcome {
-                Ok(readings) => self.shared.remember(&self.unit, !readings.is_empty()),
-                Err(Failure::NotANumber) => self.shared.remember(&self.unit, true),
-                Err(_) => {}
-            }
+    #[test]
+    fn standing_down_cancels_the_forecast_and_a_fetch_that_is_not_sent() {
+        let (mut slot, start) = (Slot::default(), Instant::now());
+        ask(&mut slot, start);
+        slot.finish(some(start), start, start, &SETTINGS);
+        ask(&mut slot, start + 15 * SECOND);
+        slot.queue();
+        assert!(slot.stand_down());
+        assert_eq!(slot.plan(start + 15 * SECOND, &SETTINGS), None);
+    }
+
+    #[test]
+    fn a_failure_is_retried_only_by_a_later_ask_and_keeps_the_readings() {
+        let (mut slot, start) = (Slot::default(), Instant::now());
+        ask(&mut slot, start);
+        slot.finish(some(start), start, start, &SETTINGS);
+        let now = start + 15 * SECOND;
+        ask(&mut slot, now);
+        slot.finish(Err(Failure::Timeout), now, now, &SETTINGS);
+        assert_eq!(slot.plan(now + 9 * SECOND, &SETTINGS), None);
+        assert_eq!(ask(&mut slot, now + SECOND / 2), None);
+        assert_eq!(slot.failure(now + SECOND / 2), Some(Failure::Timeout));
+        assert_eq!(ask(&mut slot, now + SECOND), Some(Priority::Urgent));
+        assert!(slot.failure(now + SECOND).is_none() && slot.stored().is_some());
+    }
+
+    #[test]
+    fn queries_wait_only_while_an_answer_can_come() {
+        let (mut slot, now) = (Slot::default(), Instant::now());
+        let down = Failure::status(503, "");
+        slot.queue();
+        assert_eq!(slot.failure(now), None);
+        slot.hold(down.clone());
+        assert_eq!(slot.failure(now), Some(down));
+        slot.send();
+        assert!(slot.failure(now).is_none() && slot.is_promising());
+        slot.go_overdue();
+        assert!(slot.failure(now) == Some(Failure::Timeout) && !slot.is_promising());
+    }
+
+    #[test]
+    fn a_wider_fetch_that_brings_nothing_rests_ever_longer() {
+        let (mut slot, now) = (Slot::default(), Instant::now());
+        slot.finish(Ok(None), now, now, &SETTINGS);
+        assert!(!slot.is_promising() && !slot.has_rested(now) && slot.has_rested(now + 4 * SECOND));
+        (0..9).for_each(|_| slot.finish(Ok(None), now, now, &SETTINGS));
+        assert!(!slot.has_rested(now + 40 * SECOND) && slot.has_rested(now + 60 * SECOND));
+        slot.finish(some(now), now, now, &SETTINGS);
+        assert!(slot.is_promising());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_memory_of_a_series_ends_with_the_asks_or_with_a_credible_denial() {
+        let idle = 900 * SECOND;
+        for (wait, is_denied, is_kept) in
+            [(800, false, true), (901, false, false), (59, true, true), (61, true, false)]
+        {
+            let (mut slot, now) = (Slot::default(), Instant::now());
+            slot.note_ask(now);
+            slot.finish(some(now), now, now, &SETTINGS);
+            tokio::time::advance(wait * SECOND).await;
+            slot.expire(idle, is_denied, &SETTINGS);
+            assert_eq!(slot.stored().is_some(), is_kept, "{wait} s, {is_denied}");
         }
-        let now = Instant::now();
-        let mut state = self.state.lock();
-        state.sent_at = None;
-        match outcome {
-            Ok(readings) => {
-                // The next reply should arrive before this one is too old, even if it is slower.
-                let lifetime: Duration =
-                    jittered(self.settings.max_age, 0.84, 0.92).saturating_sub((now - sent_at) * 2);
-                state.not_before =
-                    Some(sent_at + lifetime.max(self.settings.max_age / 3).max(SHORTEST_REFRESH));
-                state.data = Some((Arc::new(readings), sent_at));
-                state.failed = None;
-            }
-            Err(cause) => {
-                let in_a_row: u32 =
-                    state.failed.as_ref().map_or(1, |failed| failed.in_a_row.saturating_add(1));
-                state.not_before = Some(now + backoff(in_a_row, LONGEST_RETRY_PAUSE));
-                state.needed_at = None;
-                state.failed = Some(Failed { cause, at: now, in_a_row });
-            }
-        }
-        drop(state);
-        self.wake_queries.notify_waiters();
     }
 }

@@ -11,8 +11,8 @@ use rustls::server::danger::ClientCertVerifier;
 use tokio::time::Instant;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::trust::{FrontProxy, Trust};
-use super::{User, collect_extra, header_lines};
+use super::trust::{FrontProxy, ProxyNames, Trust};
+use super::user::{User, collect_extra, header_lines};
 use crate::model::text::hex;
 
 /// A chain is checked again this often, so that expiry reaches open connections.
@@ -61,7 +61,7 @@ impl Peer {
             .front_proxy
             .as_ref()
             .filter(|_| is_front_proxy)
-            .and_then(|proxy| proxied_user(proxy, headers));
+            .and_then(|proxy| proxied_user(&proxy.names, headers));
         proxied.or(user).map(Some).ok_or(Untrusted)
     }
 
@@ -71,8 +71,10 @@ impl Peer {
         };
         let subject: Option<User> = read_subject(&self.chain[0]);
         let is_allowed = |proxy: &FrontProxy| {
-            proxy.allowed_names.is_empty()
-                || subject.as_ref().is_some_and(|user| proxy.allowed_names.contains(&user.name))
+            proxy.names.allowed_names.is_empty()
+                || subject
+                    .as_ref()
+                    .is_some_and(|user| proxy.names.allowed_names.contains(&user.name))
         };
         Checked {
             trust: trust.clone(),
@@ -114,7 +116,7 @@ fn read_subject(der: &[u8]) -> Option<User> {
     })
 }
 
-fn proxied_user(proxy: &FrontProxy, headers: &HeaderMap) -> Option<Arc<User>> {
+fn proxied_user(proxy: &ProxyNames, headers: &HeaderMap) -> Option<Arc<User>> {
     let first = |names: &[String]| names.iter().find_map(|name| header_lines(headers, name).next());
     let mut user = User {
         name: first(&proxy.username_headers)?,
@@ -124,4 +126,64 @@ fn proxied_user(proxy: &FrontProxy, headers: &HeaderMap) -> Option<Arc<User>> {
     };
     proxy.extra_prefixes.iter().for_each(|prefix| collect_extra(headers, prefix, &mut user.extra));
     Some(user.authenticated())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::client::tls::certificates;
+    use crate::pki::{Authority, Identity, YEAR};
+    use crate::server::auth::trust::authority;
+
+    #[test]
+    fn a_certificate_proves_only_what_its_authority_is_trusted_for() {
+        let [users, proxies, strangers] =
+            ["users", "proxies", "strangers"].map(|name| Authority::new(name).unwrap());
+        let verifier = |ca: &Authority| authority(ca.certificate.as_bytes()).unwrap();
+        let names = ProxyNames {
+            allowed_names: vec!["front".to_owned()],
+            username_headers: vec!["x-user".to_owned()],
+            group_headers: vec!["x-group".to_owned()],
+            ..ProxyNames::default()
+        };
+        let front_proxy = Some(FrontProxy { authority: verifier(&proxies), names });
+        let trust = Arc::new(Trust { clients: Some(verifier(&users)), front_proxy });
+        let claimed = [("x-user", "bob"), ("x-group", "admins")]
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        let (claimed, plain) = (HeaderMap::from_iter(claimed), HeaderMap::new());
+        let peer =
+            |identity: Identity| Peer::new(certificates(identity.certificate.as_bytes()).unwrap());
+        let client =
+            |ca: &Authority, name: &str| peer(ca.client(name, Some("staff"), YEAR).unwrap());
+        let who = |peer: &Peer, trust: &Arc<Trust>, headers: &HeaderMap| match peer
+            .identify(trust, headers)
+        {
+            Ok(Some(user)) => format!("{} in {}", user.name, user.groups[0]),
+            Ok(None) => "nobody".to_owned(),
+            Err(Untrusted) => "untrusted".to_owned(),
+        };
+        for (why, peer, headers, expected) in [
+            ("no certificate", Peer::default(), &claimed, "nobody"),
+            ("a user", client(&users, "alice"), &plain, "alice in staff"),
+            ("a user's claims", client(&users, "front"), &claimed, "front in staff"),
+            ("the proxy", client(&proxies, "front"), &claimed, "bob in admins"),
+            ("the proxy, naming nobody", client(&proxies, "front"), &plain, "untrusted"),
+            ("a proxy of another name", client(&proxies, "back"), &claimed, "untrusted"),
+            ("another authority", client(&strangers, "front"), &claimed, "untrusted"),
+            ("no name", client(&users, ""), &plain, "untrusted"),
+            (
+                "expired",
+                peer(users.client("alice", None, Duration::ZERO).unwrap()),
+                &plain,
+                "untrusted",
+            ),
+            ("a server's", peer(users.serving(&["alice"], YEAR).unwrap()), &plain, "untrusted"),
+        ] {
+            assert_eq!(who(&peer, &trust, headers), expected, "{why}");
+            assert!(
+                !who(&peer, &Arc::default(), headers).contains(" in "),
+                "{why}, once nobody is trusted"
+            );
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::{ANONYMOUS, UNAUTHENTICATED, User, collect_extra, header_lines};
+use super::user::{ANONYMOUS, UNAUTHENTICATED, User, collect_extra, header_lines};
 use crate::server::request::Target;
 use crate::server::status::ApiError;
 
@@ -62,4 +62,63 @@ pub fn requested(headers: &HeaderMap) -> Result<Option<Request>, ApiError> {
         user.groups.push(UNAUTHENTICATED.to_owned());
     }
     Ok(Some((user.authenticated(), needs)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The user and its groups, and then each thing that must be allowed.
+    fn outcome(lines: &str) -> String {
+        let pairs = lines.split_whitespace().map(|line| line.split_once('=').unwrap());
+        let headers = pairs.map(|(name, value)| {
+            (format!("impersonate-{name}").parse().unwrap(), value.parse().unwrap())
+        });
+        let mut all = HeaderMap::new();
+        headers.for_each(|(name, value): (http::HeaderName, _)| _ = all.append(name, value));
+        let Ok(request) = requested(&all) else { return "refused".to_owned() };
+        let Some((user, needs)) = request else { return "nobody".to_owned() };
+        let needs = needs
+            .iter()
+            .map(|it| [&*it.namespace, &it.resource, &it.subresource, &it.name].join("/"));
+        format!(
+            "{} in {}: {}",
+            user.name,
+            user.groups.join(","),
+            needs.collect::<Vec<_>>().join(" ")
+        )
+    }
+
+    #[test]
+    fn every_part_of_the_new_identity_needs_its_own_right() {
+        for (lines, expected) in [
+            ("", "nobody"),
+            ("group=g", "refused"),
+            ("uid=7", "refused"),
+            ("user=", "refused"),
+            ("user=u", "u in system:authenticated: /users//u"),
+            (
+                "user=u group=g group=h",
+                "u in g,h,system:authenticated: /groups//g /groups//h /users//u",
+            ),
+            (
+                "user=u uid=7 extra-a%2fb=c",
+                "u in system:authenticated: /uids//7 /userextras/a/b/c /users//u",
+            ),
+            (
+                "user=system:anonymous",
+                "system:anonymous in system:unauthenticated: /users//system:anonymous",
+            ),
+            (
+                "user=system:serviceaccount:n:s",
+                "system:serviceaccount:n:s in system:serviceaccounts,system:serviceaccounts:n,system:authenticated: n/serviceaccounts//s",
+            ),
+            (
+                "user=system:serviceaccount:n:s group=g",
+                "system:serviceaccount:n:s in g,system:authenticated: /groups//g n/serviceaccounts//s",
+            ),
+        ] {
+            assert_eq!(outcome(lines), expected, "{lines}");
+        }
+    }
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::client::failure::Failure;
-use crate::pacing::{AUTOSCALER_PERIOD, Rhythm};
+use crate::model::failure::Failure;
 
 /// The memory is two generations of at most this many entries.
 const GENERATION_SIZE: usize = 16_384;
@@ -30,7 +29,6 @@ pub struct Entry<T> {
     known: Mutex<Option<Known<T>>>,
     /// Held while the question is being asked.
     asking: tokio::sync::Mutex<()>,
-    rhythm: Mutex<Option<Rhythm>>,
 }
 
 impl<T: Clone> Entry<T> {
@@ -42,12 +40,12 @@ impl<T: Clone> Entry<T> {
             .map(|known| known.outcome.clone())
     }
 
-    /// An answer that is still good at `time`, from memory or from `load`.
-    pub async fn good_at<F: Future<Output = Loaded<T>>>(
+    /// An answer that is still good, from memory or from `load`.
+    pub async fn get_or_load<F: Future<Output = Loaded<T>>>(
         &self,
-        time: Instant,
         load: impl FnOnce() -> F,
     ) -> Result<T, Failure> {
+        let time = Instant::now();
         if let Some(outcome) = self.valid_at(time) {
             return outcome;
         }
@@ -58,23 +56,9 @@ impl<T: Clone> Entry<T> {
         let asked = Instant::now();
         let known: Known<T> = match Box::pin(load()).await {
             Ok((answer, lifetime)) => Known { outcome: Ok(answer), expires: asked + lifetime },
-            // A failed look ahead does not cut short an answer that is still good.
-            Err(failure) if self.valid_at(Instant::now()).is_some() => return Err(failure),
             Err(failure) => Known { outcome: Err(failure), expires: Instant::now() },
         };
         self.known.lock().insert(known).outcome.clone()
-    }
-
-    /// Notes a use. Returns when the next is expected, if that is news and the answer will have
-    /// expired around then.
-    pub fn next_use_after_expiry(&self, now: Instant, margin: Duration) -> Option<Instant> {
-        let mut rhythm = self.rhythm.lock();
-        if rhythm.as_mut().is_some_and(|rhythm| !rhythm.record(now)) {
-            return None;
-        }
-        let (expected, _) =
-            rhythm.get_or_insert(Rhythm::new(now, Some(AUTOSCALER_PERIOD))).forecast()?;
-        self.valid_at(expected + margin).is_none().then_some(expected)
     }
 }
 
@@ -102,13 +86,7 @@ impl<T> Memo<T> {
         if let Some(entry) = young.get(&key) {
             return entry.clone();
         }
-        let fresh = || {
-            Arc::new(Entry {
-                known: Mutex::new(None),
-                asking: Default::default(),
-                rhythm: Mutex::new(None),
-            })
-        };
+        let fresh = || Arc::new(Entry { known: Mutex::new(None), asking: Default::default() });
         let entry: Arc<Entry<T>> = old.remove(&key).unwrap_or_else(fresh);
         if young.len() >= GENERATION_SIZE || began.elapsed() > GENERATION_LENGTH {
             (*old, *began) = (std::mem::take(young), Instant::now());
@@ -137,7 +115,7 @@ mod tests {
                     Ok((loads.get(), Duration::from_secs(10)))
                 }
             };
-            memo.entry([0; 32]).good_at(Instant::now(), load).await
+            memo.entry([0; 32]).get_or_load(load).await
         };
         assert_eq!(join_all((0..9).map(|_| ask(true))).await, vec![Err(Failure::Timeout); 9]);
         assert_eq!(join_all((0..9).map(|_| ask(false))).await, vec![Ok(2); 9]);

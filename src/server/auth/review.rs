@@ -11,14 +11,12 @@ use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use ring::digest::{Context, SHA256};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
-use super::User;
 use super::memo::{Key, Loaded, Memo};
+use super::user::User;
 use crate::client::Client;
-use crate::client::failure::Failure;
 use crate::client::reply::Limits;
-use crate::pacing::jittered;
+use crate::model::failure::Failure;
 use crate::server::request::Target;
 
 const LIMITS: Limits =
@@ -34,7 +32,7 @@ pub struct Lifetimes {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Decision {
     Allowed,
     Denied(String),
 }
@@ -107,21 +105,21 @@ impl Endpoint {
         outcome
     }
 
-    async fn review_access(&self, body: Bytes, lifetimes: Lifetimes) -> Loaded<Verdict> {
+    async fn review_access(&self, body: Bytes, lifetimes: Lifetimes) -> Loaded<Decision> {
         let status = self.post::<SubjectAccessReview>(body).await?.status.unwrap_or_default();
         Ok(match status.allowed {
-            true => (Verdict::Allowed, lifetimes.allowed),
-            false => (Verdict::Denied(status.reason.unwrap_or_default()), lifetimes.denied),
+            true => (Decision::Allowed, lifetimes.allowed),
+            false => (Decision::Denied(status.reason.unwrap_or_default()), lifetimes.denied),
         })
     }
 }
 
 pub struct Reviewer {
     tokens: Endpoint,
-    access: Arc<Endpoint>,
+    access: Endpoint,
     lifetimes: Lifetimes,
     users: Memo<Option<Arc<User>>>,
-    verdicts: Memo<Verdict>,
+    decisions: Memo<Decision>,
 }
 
 impl Reviewer {
@@ -133,13 +131,10 @@ impl Reviewer {
         };
         Self {
             tokens: endpoint(authentication, "/apis/authentication.k8s.io/v1/tokenreviews"),
-            access: Arc::new(endpoint(
-                authorization,
-                "/apis/authorization.k8s.io/v1/subjectaccessreviews",
-            )),
+            access: endpoint(authorization, "/apis/authorization.k8s.io/v1/subjectaccessreviews"),
             lifetimes,
             users: Memo::default(),
-            verdicts: Memo::default(),
+            decisions: Memo::default(),
         }
     }
 
@@ -163,41 +158,20 @@ impl Reviewer {
         };
         let mut key = KeyBuilder::default();
         key.add([token]);
-        self.users.entry(key.finish()).good_at(Instant::now(), load).await
+        self.users.entry(key.finish()).get_or_load(load).await
     }
 
-    pub(super) async fn decide(&self, user: &User, action: Action<'_>) -> Result<Verdict, Failure> {
-        let (entry, now, lifetimes) =
-            (self.verdicts.entry(access_key(user, action)), Instant::now(), self.lifetimes);
-        let verdict = entry
-            .good_at(now, || self.access.review_access(access_review(user, action), lifetimes))
-            .await?;
-        // Autoscalers ask less often than a verdict lasts. Asking again just before they return
-        // takes the review off their path, and no verdict is used for longer than before.
-        let margin: Duration = lifetimes.allowed / 5;
-        if verdict == Verdict::Allowed
-            && !margin.is_zero()
-            && let Some(expected) = entry.next_use_after_expiry(now, margin)
-        {
-            let (entry, access, body) =
-                (Arc::downgrade(&entry), self.access.clone(), access_review(user, action));
-            tokio::spawn(async move {
-                tokio::time::sleep_until(
-                    expected.checked_sub(jittered(margin, 0.8, 1.2)).unwrap_or(now),
-                )
-                .await;
-                if let Some(entry) = entry.upgrade() {
-                    let _ = entry
-                        .good_at(expected + margin, || access.review_access(body, lifetimes))
-                        .await;
-                }
-            });
-        }
-        Ok(verdict)
+    pub(super) async fn decide(
+        &self,
+        user: &User,
+        action: Action<'_>,
+    ) -> Result<Decision, Failure> {
+        let load = || self.access.review_access(access_review(user, action), self.lifetimes);
+        self.decisions.entry(access_key(user, action)).get_or_load(load).await
     }
 }
 
-/// Selectors are left out, so that all the autoscalers of a namespace share one verdict. That can
+/// Selectors are left out, so that all the autoscalers of a namespace share one decision. That can
 /// only make an authorizer stricter.
 fn access_review(user: &User, action: Action<'_>) -> Bytes {
     let mut spec: Value =
@@ -259,5 +233,52 @@ impl KeyBuilder {
         let mut key: Key = [0; 32];
         key.copy_from_slice(self.0.finish().as_ref());
         key
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::collections::HashSet;
+
+    #[test]
+    fn reviews_that_differ_never_share_a_key() {
+        let text = |word: &str| word.to_owned();
+        type Change = fn(&mut User, &mut Target);
+        let changes: [Change; 17] = [
+            |_, _| {},
+            |user, _| user.name.push('x'),
+            |user, _| user.uid.push('x'),
+            |user, _| user.groups.push("x".into()),
+            |user, _| user.groups.push(String::new()),
+            |user, _| user.groups = vec!["ab".into()],
+            |user, _| (user.name, user.uid) = ("u".into(), "ser".into()),
+            |user, _| _ = user.extra.insert("a".into(), vec!["b".into()]),
+            |user, _| _ = user.extra.insert("a".into(), vec![]),
+            |user, _| user.extra = [("a".into(), vec![]), ("b".into(), vec![])].into(),
+            |user, _| (user.groups, user.extra) = (vec![], [("a".into(), vec!["b".into()])].into()),
+            |_, target| target.group.push('x'),
+            |_, target| target.version.push('x'),
+            |_, target| target.namespace.push('x'),
+            |_, target| target.resource.push('x'),
+            |_, target| target.name.push('x'),
+            |_, target| target.subresource.push('x'),
+        ];
+        let (mut keys, mut reviews) = (HashSet::new(), HashSet::new());
+        for change in changes {
+            let mut user =
+                User { name: text("user"), groups: vec![text("a"), text("b")], ..User::default() };
+            let mut target = Target::default();
+            change(&mut user, &mut target);
+            for verb in ["get", "list"] {
+                let paths = ["", "/apis"].map(|path| Action::Path { verb, path });
+                for action in paths.into_iter().chain([Action::Resource { verb, target: &target }])
+                {
+                    let is_new = reviews.insert(access_review(&user, action));
+                    assert_eq!(keys.insert(access_key(&user, action)), is_new, "{user:?} {action}");
+                }
+            }
+        }
+        assert_eq!(keys.len(), 17 * 2 + 11 * 4);
     }
 }

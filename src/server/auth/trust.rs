@@ -14,9 +14,8 @@ use tokio::sync::{Notify, watch};
 
 use crate::client::Client;
 use crate::client::tls::{PROVIDER, roots};
-use crate::inventory::mirror::{Mirror, Selection};
+use crate::mirror::{Mirror, Selection};
 use crate::reload;
-use crate::switch::Switch;
 
 const NAMESPACE: &str = "kube-system";
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
@@ -33,6 +32,12 @@ pub struct Trust {
 
 pub(super) struct FrontProxy {
     pub authority: Arc<dyn ClientCertVerifier>,
+    pub names: ProxyNames,
+}
+
+/// The names that a front proxy may have, and those of the headers in which it names the user.
+#[derive(Clone, Debug, Default)]
+pub struct ProxyNames {
     /// Empty allows any name.
     pub allowed_names: Vec<String>,
     pub username_headers: Vec<String>,
@@ -41,37 +46,15 @@ pub(super) struct FrontProxy {
     pub extra_prefixes: Vec<String>,
 }
 
-/// The flags about trust. Their names are those of every Kubernetes API server.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Authentication")]
-pub struct TrustFlags {
-    /// CA of client certificates [default: the control plane's]
-    #[arg(long, value_name = "FILE")]
+/// What the flags say about trust.
+#[derive(Clone, Debug, Default)]
+pub struct TrustSettings {
     pub client_ca_file: Option<PathBuf>,
-    /// CA of the front proxy; with it, the other --requestheader flags replace the control plane's settings
-    #[arg(long, value_name = "FILE")]
-    pub requestheader_client_ca_file: Option<PathBuf>,
-    /// Common names that the front proxy may have [default: any]
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    pub requestheader_allowed_names: Vec<String>,
-    /// Headers that carry the user's name
-    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-user")]
-    requestheader_username_headers: Vec<String>,
-    /// Headers that carry the user's UID
-    #[arg(long, value_name = "HEADERS", value_delimiter = ',')]
-    requestheader_uid_headers: Vec<String>,
-    /// Headers that carry the user's groups
-    #[arg(long, value_name = "HEADERS", value_delimiter = ',', default_value = "x-remote-group")]
-    requestheader_group_headers: Vec<String>,
-    /// Prefixes of the headers that carry extra attributes
-    #[arg(long, value_name = "PREFIXES", value_delimiter = ',', default_value = "x-remote-extra-")]
-    requestheader_extra_headers_prefix: Vec<String>,
-    /// Do not read the control plane's authentication ConfigMap
-    #[arg(long, switch(false))]
-    authentication_skip_lookup: bool,
-    /// Start even if that ConfigMap cannot be read
-    #[arg(long, switch(false))]
-    authentication_tolerate_lookup_failure: bool,
+    /// With it, `front_proxy` replaces the control plane's settings.
+    pub front_proxy_ca_file: Option<PathBuf>,
+    pub front_proxy: ProxyNames,
+    pub skips_lookup: bool,
+    pub tolerates_lookup_failure: bool,
 }
 
 /// The authorities of `--client-ca-file` and `--requestheader-client-ca-file`.
@@ -79,11 +62,11 @@ type FromFiles = [Option<Arc<dyn ClientCertVerifier>>; 2];
 
 /// Reads the trust settings, and follows their changes.
 pub async fn follow(
-    flags: TrustFlags,
+    settings: TrustSettings,
     control_plane: &Client,
 ) -> anyhow::Result<watch::Receiver<Arc<Trust>>> {
-    let paths = [flags.client_ca_file.clone(), flags.requestheader_client_ca_file.clone()];
-    let needs_lookup: bool = !flags.authentication_skip_lookup && paths.contains(&None);
+    let paths = [settings.client_ca_file.clone(), settings.front_proxy_ca_file.clone()];
+    let needs_lookup: bool = !settings.skips_lookup && paths.contains(&None);
     let mut from_files: watch::Receiver<FromFiles> =
         reload::follow("client CA files", move |files| {
             let [clients, proxy] = paths.each_ref().map(|path| {
@@ -105,7 +88,7 @@ pub async fn follow(
     if let Some(config_map) = &config_map
         && let Err(error) = first_lookup(config_map, &changed).await
     {
-        if !flags.authentication_tolerate_lookup_failure {
+        if !settings.tolerates_lookup_failure {
             return Err(error);
         }
         tracing::warn!("{error:#}");
@@ -113,7 +96,7 @@ pub async fn follow(
     let build = move |from_files: &FromFiles| {
         let data: Option<Data> =
             config_map.as_ref().and_then(|mirror| mirror.read().objects.values().next().cloned());
-        Arc::new(combine(&flags, from_files.clone(), &data.unwrap_or_default()))
+        Arc::new(combine(&settings, from_files.clone(), &data.unwrap_or_default()))
     };
     let (sender, receiver) = watch::channel(build(&from_files.borrow_and_update()));
     tokio::spawn(async move {
@@ -147,13 +130,13 @@ async fn first_lookup(config_map: &Mirror<Data>, changed: &Notify) -> anyhow::Re
     }
 }
 
-fn authority(pem: &[u8]) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+pub(super) fn authority(pem: &[u8]) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
     Ok(WebPkiClientVerifier::builder_with_provider(Arc::new(roots(pem)?), PROVIDER.clone())
         .build()?)
 }
 
 /// A part of the ConfigMap that cannot be read trusts nobody.
-fn combine(flags: &TrustFlags, [clients, proxy]: FromFiles, data: &Data) -> Trust {
+fn combine(settings: &TrustSettings, [clients, proxy]: FromFiles, data: &Data) -> Trust {
     let complain =
         |error: &anyhow::Error| tracing::warn!("ConfigMap {NAMESPACE}/{CONFIG_MAP}: {error:#}");
     let published = |key: &str| data.get(key).filter(|value| !value.trim().is_empty());
@@ -176,23 +159,16 @@ fn combine(flags: &TrustFlags, [clients, proxy]: FromFiles, data: &Data) -> Trus
         })
     };
     let front_proxy = || {
-        Some(FrontProxy {
-            authority: proxy.or_else(|| published_authority("requestheader-client-ca-file"))?,
-            allowed_names: list("requestheader-allowed-names", &flags.requestheader_allowed_names)?,
-            username_headers: headers(
-                "requestheader-username-headers",
-                &flags.requestheader_username_headers,
-            )?,
-            uid_headers: headers("requestheader-uid-headers", &flags.requestheader_uid_headers)?,
-            group_headers: headers(
-                "requestheader-group-headers",
-                &flags.requestheader_group_headers,
-            )?,
-            extra_prefixes: headers(
-                "requestheader-extra-headers-prefix",
-                &flags.requestheader_extra_headers_prefix,
-            )?,
-        })
+        let given: &ProxyNames = &settings.front_proxy;
+        let authority = proxy.or_else(|| published_authority("requestheader-client-ca-file"))?;
+        let names = ProxyNames {
+            allowed_names: list("requestheader-allowed-names", &given.allowed_names)?,
+            username_headers: headers("requestheader-username-headers", &given.username_headers)?,
+            uid_headers: headers("requestheader-uid-headers", &given.uid_headers)?,
+            group_headers: headers("requestheader-group-headers", &given.group_headers)?,
+            extra_prefixes: headers("requestheader-extra-headers-prefix", &given.extra_prefixes)?,
+        };
+        Some(FrontProxy { authority, names })
     };
     Trust {
         front_proxy: front_proxy(),

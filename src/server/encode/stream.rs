@@ -12,8 +12,9 @@ use flate2::write::GzEncoder;
 use http::{HeaderValue, header};
 use tokio::sync::mpsc;
 
-use super::{Items, ListWriter, respond};
-use crate::server::guard::Call;
+use super::document::respond;
+use super::list::{Items, ListWriter};
+use crate::server::call::Call;
 use crate::server::negotiate::{Encoding, accepts_gzip};
 
 /// Kubernetes compresses bodies above this size. It is also the size of a piece.
@@ -23,7 +24,8 @@ const PIECE_BYTES: usize = 128 << 10;
 /// takes nothing for this long is given up.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
 
-pub(super) fn respond_with(mut writer: ListWriter<impl Items>, call: Arc<Call>) -> Response {
+pub fn list(items: impl Items, encoding: Encoding, call: Arc<Call>) -> Response {
+    let mut writer = ListWriter::new(items, encoding);
     let media_type: &'static str = writer.encoding.media_type();
     let mut piece: Vec<u8> = Vec::with_capacity(PIECE_BYTES.min(writer.items.count() * 512) + 256);
     if writer.write_some(&mut piece, PIECE_BYTES) {

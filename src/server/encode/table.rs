@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::json::AppendJson;
+use super::list::{Items, write_json_type};
 use super::usage::UsageItems;
-use super::{Items, write_json_type};
 use crate::model::quantity::Quantity;
 use crate::server::status::ApiError;
 

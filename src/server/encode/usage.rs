@@ -1,8 +1,8 @@
 //! `PodMetrics` and `NodeMetrics`, whole or as their metadata alone.
 
-use super::Items;
 use super::json::AppendJson;
-use crate::fleet::usage::UsageList;
+use super::list::Items;
+use crate::fleet::UsageList;
 use crate::model::protobuf::Append;
 use crate::model::query::Kind;
 

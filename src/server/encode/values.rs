@@ -1,7 +1,7 @@
 //! `MetricValueList` in both versions, and `ExternalMetricValueList`.
 
-use super::Items;
 use super::json::AppendJson;
+use super::list::Items;
 use crate::model::protobuf::Append;
 use crate::model::value::{CustomValue, ExternalValue, Reading, SeriesSelector};
 

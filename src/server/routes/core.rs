@@ -5,17 +5,17 @@ use std::sync::Arc;
 use axum::Extension;
 use serde_json::{Value, json};
 
+use super::asking::{Handled, explain_object, fleet_query};
 use super::discovery::{Resource, resource_list};
 use super::usage::routed_kind;
-use super::{Handled, explain_object, question};
 use crate::fleet::Answer;
-use crate::fleet::core_objects::CoreObject;
+use crate::fleet::CoreObject;
 use crate::model::field_selector::FieldSelector;
 use crate::model::query::{Kind, Series};
-use crate::server::App;
+use crate::server::app::App;
+use crate::server::call::Call;
 use crate::server::encode::usage::CLUSTER_ANNOTATION;
 use crate::server::encode::{Document, with_warnings};
-use crate::server::guard::Call;
 use crate::server::negotiate::negotiate;
 use crate::server::request::Target;
 
@@ -39,8 +39,8 @@ pub async fn serve(app: &App, call: &Call, target: &Target) -> Handled {
     let encoding = negotiate(&call.headers, &[])?.encoding;
     let name: Option<&str> = (call.info.verb == "get").then_some(&target.name);
     let fields: FieldSelector = call.info.selector("fieldSelector")?;
-    let (question, _) = question(call, Series::Usage(kind), &target.namespace, name)?;
-    let answer = app.fleet.core_objects(&question, &fields).await;
+    let (asked, _) = fleet_query(call, Series::Usage(kind), &target.namespace, name)?;
+    let answer = app.fleet.core_objects(&asked, &fields).await;
     let Answer { value: objects, warnings } =
         answer.map_err(|error| explain_object(error, target))?;
     let annotated = |object: &CoreObject| {

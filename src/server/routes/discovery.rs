@@ -8,13 +8,13 @@ use http::{HeaderValue, StatusCode, header};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-use super::Handled;
+use super::asking::Handled;
 use crate::model::protobuf::Append;
 use crate::model::query::{Api, Kind};
 use crate::model::text::{hex, is_path_segment};
-use crate::server::App;
+use crate::server::app::App;
+use crate::server::call::Call;
 use crate::server::encode::{Document, respond};
-use crate::server::guard::Call;
 use crate::server::negotiate::{Shape, negotiate};
 use crate::server::status::ApiError;
 

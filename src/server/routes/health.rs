@@ -1,4 +1,4 @@
-//! Probes and the version. None of them waits on a member.
+//! Probes, the version and our own metrics. None of them waits on a member.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use axum::response::Response;
 use http::StatusCode;
 use serde_json::json;
 
-use super::Handled;
-use crate::server::App;
+use super::asking::Handled;
+use crate::server::app::App;
 use crate::server::encode::respond;
 use crate::server::status::ApiError;
 
@@ -38,4 +38,8 @@ pub async fn version() -> Response {
         "platform": format!("{}/{}", std::env::consts::OS, std::env::consts::ARCH),
     });
     respond("application/json", format!("{version:#}\n"))
+}
+
+pub async fn own_metrics(State(app): State<Arc<App>>) -> Response {
+    respond("text/plain; version=0.0.4; charset=utf-8", app.telemetry.render())
 }

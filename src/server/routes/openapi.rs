@@ -5,11 +5,11 @@ use std::sync::Arc;
 use axum::Extension;
 use serde_json::{Map, Value, json};
 
-use super::Handled;
+use super::asking::Handled;
 use super::discovery::{cacheable, fingerprint};
 use crate::client::JSON;
 use crate::model::query::Api;
-use crate::server::guard::Call;
+use crate::server::call::Call;
 use crate::server::status::ApiError;
 
 /// Each kind's description and fields, by API group and version.

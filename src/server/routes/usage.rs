@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{Handled, explain_object, question, require_read};
+use super::asking::{Handled, explain_object, fleet_query, require_read};
 use crate::fleet::Answer;
-use crate::fleet::usage::Refinement;
+use crate::fleet::Refinement;
 use crate::model::field_selector::{Field, FieldSelector};
 use crate::model::query::{Kind, Series};
 use crate::model::text::is_path_segment;
-use crate::server::App;
+use crate::server::app::App;
+use crate::server::call::Call;
 use crate::server::encode::table::{RowObject, Table};
 use crate::server::encode::usage::UsageItems;
 use crate::server::encode::{self, with_warnings};
-use crate::server::guard::Call;
 use crate::server::negotiate::{Format, Shape, negotiate};
 use crate::server::request::Target;
 use crate::server::status::ApiError;
@@ -53,12 +53,12 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         };
         let name = Some(target.name.as_str())
             .filter(|name| !name.is_empty() && (kind == Kind::Node || !namespace.is_empty()));
-        let (question, labels) = question(call, Series::Usage(kind), namespace, name)?;
-        app.fleet.list_usage(&question, Refinement { fields, labels }).await
+        let (asked, labels) = fleet_query(call, Series::Usage(kind), namespace, name)?;
+        app.fleet.list_usage(&asked, Refinement { fields, labels }).await
     } else {
-        let (question, _) =
-            question(call, Series::Usage(kind), &target.namespace, Some(&target.name))?;
-        app.fleet.get_usage(&question).await
+        let (asked, _) =
+            fleet_query(call, Series::Usage(kind), &target.namespace, Some(&target.name))?;
+        app.fleet.get_usage(&asked).await
     };
     let Answer { value: list, warnings } = answer.map_err(|error| explain_object(error, target))?;
     let api_version: &'static str = match format.shape {

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{Handled, explain, question, require_read};
-use crate::fleet::{Answer, QueryError, Question};
+use super::asking::{Handled, explain, fleet_query, require_read};
+use crate::fleet::{Answer, FleetQuery, QueryError};
 use crate::model::field_selector::{Field, FieldSelector};
 use crate::model::query::{Api, Pick, Query, Series};
 use crate::model::selector::Selector;
 use crate::model::text::is_path_segment;
 use crate::model::value::{CustomValue, Merge, ValueContext};
-use crate::server::App;
+use crate::server::app::App;
+use crate::server::call::Call;
 use crate::server::encode::values::{CustomItems, ExternalItems};
 use crate::server::encode::{self, with_warnings};
-use crate::server::guard::Call;
 use crate::server::negotiate::negotiate;
 use crate::server::request::Target;
 use crate::server::status::ApiError;
@@ -47,9 +47,9 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let clusters = selector.take_cluster_filter();
     let series =
         Series::Custom { resource: resource.to_owned(), metric: metric.to_owned(), selector };
-    let (mut question, _) =
-        question(call, series, namespace, Some(name).filter(|name| *name != "*"))?;
-    question.clusters = question.clusters.and(clusters);
+    let (mut asked, _) =
+        fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"))?;
+    asked.clusters = asked.clusters.and(clusters);
     let answer = match metric.strip_prefix(EXTERNAL_PREFIX).filter(|_| is_about_namespace) {
         Some(external) if name == "*" || !is_path_segment(external) => {
             return Err(ApiError::bad_request("an external metric needs a name and one namespace"));
@@ -65,9 +65,9 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
                 ..Target::default()
             };
             app.access.authorize(&call.user, "list", &original).await?;
-            external_as_object(app, question, name, external).await
+            external_as_object(app, asked, name, external).await
         }
-        None => app.fleet.custom_values(&question).await,
+        None => app.fleet.custom_values(&asked).await,
     };
     let Answer { value: values, warnings } = answer
         .map_err(|error| explain(error, &format!("metric {metric:?} of {resource} {name:?}")))?;
@@ -78,20 +78,20 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
 /// Adds the merged series into one value, as an autoscaler would with an External metric.
 async fn external_as_object(
     app: &App,
-    asked: Question,
+    asked: FleetQuery,
     namespace: &str,
     metric: &str,
 ) -> Result<Answer<Vec<CustomValue>>, QueryError> {
     let Series::Custom { selector, .. } = asked.query.series else {
-        return Err(QueryError::NotFound);
+        return Err(QueryError::NotFound(Vec::new()));
     };
     // An autoscaler lower-cases the name of an External metric, and this stands in for one.
     let series = Series::External { metric: metric.to_ascii_lowercase() };
     let query =
         Query { series, namespace: Some(namespace.to_owned()), pick: Pick::matching(selector) };
     let Answer { value: series, warnings } =
-        app.fleet.external_values(&Question { query, ..asked }).await?;
-    let (first, others) = series.split_first().ok_or(QueryError::NotFound)?;
+        app.fleet.external_values(&FleetQuery { query, ..asked }).await?;
+    let (first, others) = series.split_first().ok_or(QueryError::NotFound(Vec::new()))?;
     let context = ValueContext {
         kind: "Namespace".to_owned(),
         api_version: "v1".to_owned(),
@@ -124,13 +124,13 @@ pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
             .await?;
     }
     let encoding = negotiate(&call.headers, &[])?.encoding;
-    let (question, _) = question(
+    let (asked, _) = fleet_query(
         call,
         Series::External { metric: target.resource.clone() },
         &target.namespace,
         None,
     )?;
-    let answer = app.fleet.external_values(&question).await;
+    let answer = app.fleet.external_values(&asked).await;
     let Answer { value, warnings } = answer
         .map_err(|error| explain(error, &format!("external metric {:?}", target.resource)))?;
     Ok(with_warnings(encode::list(ExternalItems(value), encoding, call.clone()), &warnings))

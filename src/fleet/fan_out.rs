@@ -1,0 +1,77 @@
+//! Puts a query to the members that it concerns, all at once, and judges what each has.
+
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use tokio::time::Instant;
+
+use super::roster::Roster;
+use super::shares::Shares;
+use super::twins::{self, Judged};
+use super::verdict::{Circumstances, judge};
+use crate::member::cache::Keys;
+use crate::member::evidence::{Evidence, Outcome};
+use crate::member::{Asked, Member};
+use crate::model::query::Query;
+use crate::model::selector::ClusterFilter;
+
+/// A query, with the members that it is put to and the time by which it must be answered.
+#[derive(Clone, Debug)]
+pub struct FleetQuery {
+    pub query: Query,
+    pub clusters: ClusterFilter,
+    pub deadline: Instant,
+}
+
+pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
+    let FleetQuery { query, clusters, deadline } = asked;
+    let members = || roster.members.iter().filter(|member| clusters.admits(member.name()));
+    // A member that is limited to some namespaces is asked once for each.
+    let mut restricted: Vec<(&Arc<Member>, Keys)> = Vec::new();
+    let mut plain: Vec<&Arc<Member>> = Vec::with_capacity(roster.members.len());
+    for member in members() {
+        match member.scope.restrict(query) {
+            Some(parts) => {
+                restricted.extend(parts.into_iter().map(|part| (member, Keys::new(part))))
+            }
+            None => plain.push(member),
+        }
+    }
+    let (whole, arrived) = (Keys::new(query.clone()), Instant::now());
+    let targets = plain.into_iter().map(|member| (member, &whole));
+    let targets = targets.chain(restricted.iter().map(|(member, keys)| (*member, keys)));
+    let mut shares = Shares { unread: roster.unread_warnings(), ..Shares::default() };
+    let mut known: Vec<(&Arc<Member>, &Keys, Evidence)> = Vec::new();
+    let mut pending: Vec<BoxFuture<'_, (&Arc<Member>, &Keys, Evidence)>> = Vec::new();
+    for (member, keys) in targets.collect::<Vec<_>>() {
+        match member.ask(keys, arrived, *deadline) {
+            // Most members are, and need no judging.
+            Asked::Known(Evidence { outcome: Outcome::RuledOut, .. }) => shares.has_voucher = true,
+            Asked::Known(evidence) => known.push((member, keys, evidence)),
+            Asked::Pending(wait) => {
+                pending.push(Box::pin(async move { (member, keys, wait.await) }))
+            }
+        }
+        if query.is_whole_cluster() {
+            // Picking from a whole cluster takes long enough to keep other requests waiting.
+            tokio::task::yield_now().await;
+        }
+    }
+    known.extend(join_all(pending).await);
+    let now = Instant::now();
+    let judge_one = |(member, keys, evidence): (&Arc<Member>, &Keys, Evidence)| {
+        let circumstances = Circumstances {
+            is_list: query.kind().is_some(),
+            has_route: !roster.unrouted.contains(member.name()),
+            max_stale: member.context.settings.max_stale,
+            now,
+        };
+        let namespace: Option<String> = keys.query().namespace.clone();
+        Judged { member: member.clone(), namespace, verdict: judge(evidence, circumstances) }
+    };
+    let mut judged: Vec<Judged> = known.into_iter().map(judge_one).collect();
+    twins::count_once(&mut judged);
+    judged.sort_by(|a, b| a.member.name().cmp(b.member.name()));
+    judged.into_iter().for_each(|share| shares.add(&share.member.context.name, share.verdict));
+    shares
+}

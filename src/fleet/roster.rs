@@ -1,0 +1,44 @@
+//! The members that run at one moment, and the other clusters that the inventories list.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use crate::member::Member;
+use crate::model::failure::Failure;
+use crate::remote::Remote;
+
+/// Everything is in name order.
+#[derive(Default)]
+pub struct Roster {
+    pub members: Vec<Arc<Member>>,
+    /// The members that need not be reachable, and have not been reached.
+    pub unrouted: HashSet<String>,
+    /// The inventories that have never been read, each with the cause.
+    pub unread: Vec<(&'static str, String)>,
+    /// Why inventories may be out of date.
+    pub problems: BTreeMap<&'static str, Failure>,
+    pub listed: Vec<Listed>,
+    /// Admiralty's virtual node of each member that has one.
+    pub virtual_nodes: HashMap<String, String>,
+}
+
+/// A cluster that an inventory lists.
+pub struct Listed {
+    pub name: String,
+    pub inventory: &'static str,
+    /// The error says why it is not running.
+    pub remote: Result<Arc<Remote>, String>,
+}
+
+impl Roster {
+    pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
+        let position = self.members.binary_search_by(|member| member.name().cmp(name));
+        self.members.get(position.ok()?)
+    }
+
+    pub fn unread_warnings(&self) -> Vec<String> {
+        let warn =
+            |(name, cause): &(&str, String)| format!("inventory {name} has not been read: {cause}");
+        self.unread.iter().map(warn).collect()
+    }
+}

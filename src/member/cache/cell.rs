@@ -1,0 +1,211 @@
+//! A slot with its lock and its task. One task to a slot makes equal fetches share a request.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::gate::{Gate, Pass, Sent};
+use super::slot::{Slot, Stored};
+use crate::member::budget::Priority;
+use crate::member::context::{Context, Settings};
+use crate::member::index::Indexes;
+use crate::member::source::{Fetched, Progress, Sources};
+use crate::model::failure::Failure;
+use crate::model::query::{Api, Query};
+use crate::model::readings::Readings;
+
+/// What the caches of the whole fleet count together.
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub entries: AtomicUsize,
+    pub hits: AtomicU64,
+    pub misses: AtomicU64,
+}
+
+/// What the cells of one cache share.
+pub struct Shared {
+    pub api: Api,
+    pub gate: Gate,
+    pub context: Arc<Context>,
+    pub indexes: Arc<Indexes>,
+    pub sources: Arc<Sources>,
+    pub counters: Arc<Counters>,
+}
+
+pub struct Cell {
+    query: Arc<Query>,
+    shared: Arc<Shared>,
+    slot: Mutex<Slot>,
+    /// Wakes the task and the waiting queries alike.
+    changed: Notify,
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        self.shared.counters.entries.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Cell {
+    pub fn new(query: Arc<Query>, shared: Arc<Shared>) -> Arc<Self> {
+        shared.counters.entries.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { query, shared, slot: Mutex::default(), changed: Notify::new() })
+    }
+
+    pub fn slot(&self) -> MutexGuard<'_, Slot> {
+        self.slot.lock()
+    }
+
+    /// Completes at the first change after this call.
+    pub fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
+    }
+
+    /// Applies `change`. If that reports news, the task is started or told.
+    pub fn update(self: &Arc<Self>, change: impl FnOnce(&mut Slot) -> bool) {
+        let mut slot = self.slot();
+        if !change(&mut slot) {
+            return;
+        }
+        let needs_task: bool = slot.wake(Instant::now(), self.settings());
+        drop(slot);
+        self.changed.notify_waiters();
+        if needs_task {
+            self.shared.context.spawn(self.clone().run());
+        }
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.shared.context.settings
+    }
+
+    /// A step of the task that waiting queries have to hear of.
+    fn announce(&self, step: impl FnOnce(&mut Slot)) {
+        step(&mut self.slot());
+        self.changed.notify_waiters();
+    }
+
+    async fn run(self: Arc<Self>) {
+        loop {
+            let (changed, now) = (self.changed(), Instant::now());
+            let Some(due) = self.slot().plan(now, self.settings()) else { return };
+            if due.at > now {
+                let _ = timeout_at(due.at, changed).await;
+                continue;
+            }
+            // Boxed, so that the many tasks that are only sleeping stay small.
+            Box::pin(async {
+                tokio::select! {
+                    biased;
+                    () = self.until_not_due(due.priority) => {}
+                    may_send = self.wait_for_turn(due.priority) => if may_send { self.fetch().await },
+                }
+            })
+            .await;
+        }
+    }
+
+    /// Completes when nobody wants the fetch any more, or it belongs in the budget's other line.
+    async fn until_not_due(&self, priority: Priority) {
+        loop {
+            let (changed, now) = (self.changed(), Instant::now());
+            let due = self.slot().next_fetch(now, self.settings());
+            let Some(due) = due.filter(|due| due.at <= now && due.priority == priority) else {
+                return;
+            };
+            let _ = timeout_at(due.until, changed).await;
+        }
+    }
+
+    /// Passes the gate and then the budget. Returns whether to send.
+    async fn wait_for_turn(&self, priority: Priority) -> bool {
+        let gate: &Gate = &self.shared.gate;
+        loop {
+            // A wider fetch makes a poor probe: it may fail where every real query works.
+            if gate.is_closed() && !self.slot().is_asked(Instant::now()) {
+                self.announce(|slot| _ = slot.stand_down());
+                return false;
+            }
+            let pass: Pass = match gate.admit(Instant::now()) {
+                Ok(pass) => pass,
+                Err((cause, _)) => {
+                    self.announce(|slot| slot.hold(cause));
+                    gate.wait_for_pass().await
+                }
+            };
+            self.slot().queue();
+            tokio::select! {
+                biased;
+                () = gate.until_void(pass) => {}
+                () = self.shared.context.budget.take(priority) => return true,
+            }
+        }
+    }
+
+    async fn fetch(&self) {
+        let Shared { api, gate, context, sources, .. } = &*self.shared;
+        let sent_at = Instant::now();
+        let (is_asked, has_failed, patience): (bool, bool, Duration) = {
+            let mut slot = self.slot();
+            slot.send();
+            (slot.is_asked(sent_at), slot.has_failed(), slot.patience(self.settings()))
+        };
+        let report = |failure: Option<&Failure>| {
+            let sent = Sent { at: sent_at, is_witness: is_asked && !has_failed };
+            gate.record(sent, failure, Instant::now());
+            match failure {
+                None => context.health.answered(sent_at, true),
+                Some(cause) if is_asked => context.health.fail(api.group(), cause),
+                Some(cause) => tracing::debug!(%cause, "a wider fetch failed"),
+            }
+        };
+        let (source, progress) = (sources.current(*api), Progress::new(sent_at));
+        let mut fetching = match &source {
+            Some(source) => source.fetch(&self.query, &progress),
+            None => Box::pin(std::future::ready(Ok(None))),
+        };
+        let fetched: Fetched = tokio::select! {
+            biased;
+            fetched = &mut fetching => fetched,
+            () = self.until_overdue(&progress, sent_at, patience) => {
+                // Queries stop waiting now. The fetch goes on, so a slow member still fills the cache.
+                report(Some(&Failure::Timeout));
+                self.announce(Slot::go_overdue);
+                fetching.await
+            }
+        };
+        report(fetched.as_ref().err());
+        let result = fetched.map(|readings| self.to_stored(readings?, sent_at));
+        self.announce(|slot| slot.finish(result, sent_at, Instant::now(), self.settings()));
+    }
+
+    /// A list of a whole cluster may take as long as the member keeps sending.
+    async fn until_overdue(&self, progress: &Progress, sent_at: Instant, patience: Duration) {
+        while let Some(heard_at) = progress.silent_since() {
+            let since: Instant = if self.query.is_whole_cluster() { heard_at } else { sent_at };
+            if Instant::now() >= since + patience {
+                return;
+            }
+            sleep_until(since + patience).await;
+        }
+        std::future::pending().await
+    }
+
+    /// An empty list of pods is an answer, while no value for a single thing is "no such series".
+    fn to_stored(&self, mut readings: Readings, sent_at: Instant) -> Option<Stored> {
+        let is_labelled: bool = match self.query.kind() {
+            Some(kind) => self.shared.indexes.of(kind).read(|objects| {
+                readings
+                    .fill_labels(&self.query, |space, name| objects.labels(space, name).cloned())
+            }),
+            None if readings.is_empty() => return None,
+            None => false,
+        };
+        Some(Stored { readings: Arc::new(readings), sent_at, is_labelled })
+    }
+}

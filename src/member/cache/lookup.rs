@@ -1,0 +1,231 @@
+//! One query's way through a cache: which slot answers it, which is kept warm, and how long it waits.
+//!
+//! A wider fetch is our own idea. It serves a query only if it has a reading for every object that
+//! the index knows for it. Where it has not, fails or is slow, the query's own fetch decides.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use tokio::time::{Instant, timeout_at};
+
+use super::cell::{Cell, Shared};
+use super::slot::{Fresh, Need, Phase, Slot, Stored};
+use super::tuning::{PATIENCE_PER_POD, WIDER_WAIT_DIVISOR};
+use crate::member::context::Settings;
+use crate::member::evidence::{Denial, Memory, Outcome, View};
+use crate::member::index::Index;
+use crate::model::failure::Failure;
+use crate::model::query::{Pick, Query};
+use crate::model::readings::{Gap, Readings};
+
+/// A slot whose query contains the one that is asked.
+pub struct Wider {
+    pub cell: Arc<Cell>,
+    /// Whether fetching it is cheaper than fetching its parts.
+    pub pays: bool,
+    /// The objects that it holds, if it is a list of a whole cluster.
+    pub cluster_size: usize,
+}
+
+pub struct Lookup<'a> {
+    pub shared: &'a Shared,
+    pub query: &'a Query,
+    pub arrived: Instant,
+    /// The query's own slot, which need not exist while a wider one serves it.
+    pub own: Option<Arc<Cell>>,
+    /// The widest first.
+    pub wider: Vec<Wider>,
+}
+
+/// What the wider slots can do for a query.
+enum Prospect {
+    Serving(View),
+    Coming,
+    Nothing,
+}
+
+impl Lookup<'_> {
+    fn settings(&self) -> &Settings {
+        &self.shared.context.settings
+    }
+
+    fn index(&self) -> Option<&Index> {
+        self.query.kind().map(|kind| self.shared.indexes.of(kind))
+    }
+
+    fn patience(&self, cluster_size: usize) -> Duration {
+        self.settings().member_timeout + PATIENCE_PER_POD * cluster_size as u32
+    }
+
+    /// The answer, if it is in memory. Either way, the right slot is kept warm.
+    pub fn answer_now(&self) -> Option<Outcome> {
+        self.step().ok()
+    }
+
+    /// Waits for a fetch. `cluster_size` counts the pods if all of them are asked for.
+    pub async fn wait(&self, own: &Arc<Cell>, cluster_size: usize, deadline: Instant) -> Outcome {
+        let patience: Duration = self.patience(cluster_size);
+        let wider_until: Instant =
+            self.arrived + (deadline - self.arrived).min(patience) / WIDER_WAIT_DIVISOR;
+        let mut until: Instant = deadline.min(self.arrived + patience);
+        let mut is_sent: bool = false;
+        loop {
+            let cells = self.wider.iter().map(|wider| &wider.cell).chain([own]);
+            let changes = cells.map(|cell| cell.changed()).chain([self.shared.gate.changed()]);
+            let changes = select_all(changes.map(Box::pin));
+            let now = Instant::now();
+            let wake_at: Instant = match self.step() {
+                Ok(outcome) => return outcome,
+                Err(Prospect::Coming) if now < wider_until => wider_until,
+                Err(_) => {
+                    let was_sent: bool = is_sent;
+                    is_sent = *own.slot().phase() == Phase::Sent;
+                    // A list of a whole cluster is waited for until its fetch turns overdue.
+                    if (is_sent || was_sent) && self.query.is_whole_cluster() {
+                        until = deadline.min(now + patience);
+                    }
+                    let need = Need { arrived: self.arrived, until, patience };
+                    own.update(|slot| slot.note_ask(self.arrived) | slot.request(need));
+                    if let Some(failure) = self.known_failure(own, now, now < until) {
+                        return Outcome::Failed(failure);
+                    }
+                    if now >= until {
+                        let cause = if is_sent { Failure::Timeout } else { Failure::OverBudget };
+                        return Outcome::Failed(cause);
+                    }
+                    until
+                }
+            };
+            let _ = timeout_at(wake_at, changes).await;
+        }
+    }
+
+    /// Why waiting any longer is of no use.
+    fn known_failure(&self, own: &Cell, now: Instant, has_time: bool) -> Option<Failure> {
+        let (gate, slot) = (&self.shared.gate, own.slot());
+        let may_open: bool = has_time && matches!(slot.phase(), Phase::Held(_)) && gate.may_open();
+        // A probe of an API that hangs is sent, but not waited for.
+        let hang = || gate.outage(now).filter(|cause| *cause == Failure::Timeout);
+        slot.failure(self.arrived).filter(|_| !may_open).or_else(hang)
+    }
+
+    /// The newest fresh answer, or else what can be hoped for from the wider slots.
+    fn step(&self) -> Result<Outcome, Prospect> {
+        let prospect: Prospect = self.consult_wider();
+        let own_answer = self.own.as_ref().and_then(|own| {
+            own.update(|slot| match &prospect {
+                Prospect::Serving(view) => {
+                    slot.supersede(view.sent_at);
+                    slot.stand_down()
+                }
+                Prospect::Coming if slot.fresh(self.arrived, self.settings().max_age).is_none() => {
+                    false
+                }
+                Prospect::Coming | Prospect::Nothing => slot.note_ask(self.arrived),
+            });
+            match own.slot().fresh(self.arrived, self.settings().max_age)? {
+                Fresh::Readings(stored) => Some(Some(stored.clone())),
+                Fresh::NoSeries => Some(None),
+            }
+        });
+        match (own_answer, prospect) {
+            (Some(Some(stored)), _) => Ok(Outcome::Fresh(self.view(&stored, false))),
+            (Some(None), _) => Ok(Outcome::NoSeries),
+            (None, Prospect::Serving(view)) => Ok(Outcome::Fresh(view)),
+            (None, prospect) => Err(prospect),
+        }
+    }
+
+    /// Finds a wider slot that serves the query, and keeps the widest useful one that pays warm.
+    fn consult_wider(&self) -> Prospect {
+        let mut prospect = Prospect::Nothing;
+        let mut needs_warming: bool = !self.wider.is_empty() && !self.shared.gate.is_closed();
+        for Wider { cell, pays, cluster_size } in &self.wider {
+            let (fresh, is_promising): (Option<Stored>, bool) = {
+                let slot = cell.slot();
+                match slot.fresh(self.arrived, self.settings().max_age) {
+                    Some(Fresh::Readings(stored)) => (Some(stored.clone()), false),
+                    Some(Fresh::NoSeries) => (None, false),
+                    None => (None, slot.is_promising()),
+                }
+            };
+            let view: Option<View> = fresh.as_ref().and_then(|stored| self.whole_view(stored));
+            let is_useful: bool = is_promising || view.is_some();
+            if *pays && needs_warming {
+                let patience: Duration = self.patience(*cluster_size);
+                let need = Need { arrived: self.arrived, until: self.arrived + patience, patience };
+                cell.update(|slot| {
+                    let is_worth_a_try: bool = is_promising || slot.has_rested(self.arrived);
+                    (is_useful && slot.note_use(self.arrived))
+                        | (fresh.is_none() && is_worth_a_try && slot.request(need))
+                });
+                needs_warming = !is_useful;
+                if is_promising && matches!(prospect, Prospect::Nothing) {
+                    prospect = Prospect::Coming;
+                }
+            }
+            match (view, &prospect) {
+                (Some(view), Prospect::Serving(known)) if view.sent_at <= known.sent_at => {}
+                (Some(view), _) => prospect = Prospect::Serving(view),
+                (None, _) => {}
+            }
+        }
+        prospect
+    }
+
+    /// What is left of earlier answers. Readings that are usable and whole come first.
+    pub fn memory(&self) -> Memory {
+        let stored = |cell: &Cell| cell.slot().stored().cloned();
+        let own = self.own.as_deref().and_then(stored).map(|it| (self.view(&it, false), true));
+        let wider = self.wider.iter().filter_map(|wider| stored(&wider.cell)).filter_map(|it| {
+            let view: View = self.view(&it, true);
+            let is_whole: bool = self.is_whole(&it, &view);
+            (!view.rows.is_empty()).then_some((view, is_whole))
+        });
+        let best = wider.chain(own).max_by_key(|(view, is_whole)| {
+            (view.sent_at.elapsed() <= self.settings().max_stale, *is_whole, view.sent_at)
+        });
+        let denial = self.own.as_ref().and_then(|own| denial(self.shared, &own.slot()));
+        Memory { last: best.map(|(view, _)| view), denial }
+    }
+
+    /// The part of a wider slot's readings that answers the query, if nothing is lacking there.
+    fn whole_view(&self, stored: &Stored) -> Option<View> {
+        Some(self.view(stored, true)).filter(|view| self.is_whole(stored, view))
+    }
+
+    fn is_whole(&self, stored: &Stored, view: &View) -> bool {
+        let rows = view.rows.iter().map(|row| view.readings.key_at(self.query, *row));
+        let gaps = view.gaps.iter().map(|gap| (gap.namespace.as_str(), gap.name.as_str()));
+        (stored.is_labelled || !matches!(self.query.pick, Pick::Matching(_)))
+            && self.index().is_some_and(|index| index.is_covered_by(self.query, rows.chain(gaps)))
+    }
+
+    fn view(&self, stored: &Stored, is_wider: bool) -> View {
+        let (query, readings): (&Query, &Readings) = (self.query, &stored.readings);
+        // The member has applied the selector of a query that it was sent.
+        let is_applied: bool = !is_wider && matches!(query.pick, Pick::Matching(_));
+        let mut rows: Vec<u32> =
+            readings.select(query, if is_applied { &Pick::All } else { &query.pick });
+        let is_asked_for = |gap: &&Gap| {
+            !is_wider
+                || query.namespace.as_ref().is_none_or(|asked| *asked == gap.namespace)
+                    && query.pick.admits(&gap.name, &gap.labels)
+        };
+        let mut gaps: Vec<&Gap> = readings.gaps.iter().filter(is_asked_for).collect();
+        if let Some(index) = self.index() {
+            index.drop_deleted(&mut rows, stored.sent_at, |row| readings.key_at(query, *row));
+            index.drop_deleted(&mut gaps, stored.sent_at, |&gap| (&gap.namespace, &gap.name));
+        }
+        let gaps: Vec<Gap> = gaps.into_iter().cloned().collect();
+        View { readings: stored.readings.clone(), rows, gaps, sent_at: stored.sent_at }
+    }
+}
+
+pub fn denial(shared: &Shared, slot: &Slot) -> Option<Denial> {
+    let denied = slot.denied()?;
+    let source = shared.sources.current(shared.api);
+    let is_credible: bool = source.is_none_or(|it| it.has_offered_metrics_since(denied.since));
+    Some(Denial { sent_at: denied.sent_at, is_credible })
+}

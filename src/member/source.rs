@@ -1,0 +1,118 @@
+//! The interface between a member's caches and wherever its readings come from.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use crate::model::failure::Failure;
+use crate::model::query::{Api, Query};
+use crate::model::readings::Readings;
+
+/// Readings, `None` for "no such series", or a failure.
+pub type Fetched = Result<Option<Readings>, Failure>;
+
+/// Answers the queries of one API for one member. It alone knows a protocol and its habits.
+pub trait Source: Send + Sync {
+    fn fetch<'a>(&'a self, query: &'a Query, progress: &'a Progress) -> BoxFuture<'a, Fetched>;
+
+    /// What `clusters` shows after the API's group, such as `v1beta2` or `scraped`.
+    fn name(&self) -> &'static str;
+
+    /// Whether it may be asked for more objects than a query wants.
+    fn can_widen(&self) -> bool;
+
+    /// Calls `visit` with each entry for discovery, such as `pods/qps`, and whether it is namespaced.
+    fn visit_metrics(&self, _visit: &mut dyn FnMut(&str, bool)) {}
+
+    /// Whether it was seen to offer any metric at or after `time`. An adapter that has just
+    /// restarted offers none, and its "no such series" then means nothing.
+    fn has_offered_metrics_since(&self, _time: Instant) -> bool {
+        true
+    }
+}
+
+/// How far one fetch has come.
+#[derive(Debug)]
+pub struct Progress(Mutex<Option<Instant>>);
+
+impl Progress {
+    pub(super) fn new(sent_at: Instant) -> Self {
+        Self(Mutex::new(Some(sent_at)))
+    }
+
+    /// A part of the reply has arrived.
+    pub fn heard(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+
+    /// The reply is complete, so further delay is ours and not the member's.
+    pub fn finish(&self) {
+        *self.0.lock() = None;
+    }
+
+    pub(super) fn silent_since(&self) -> Option<Instant> {
+        *self.0.lock()
+    }
+}
+
+/// The source of each API, in the order of [`Api::ALL`]; `None` where the member has none.
+pub type Choice = [Option<Arc<dyn Source>>; 3];
+
+/// Whether a member has ever been reached. Once made, contact stays, whatever fails later.
+#[derive(Default)]
+enum Contact {
+    #[default]
+    Pending,
+    Failed(Failure),
+    Made(Choice),
+}
+
+/// The sources that a member uses at the moment.
+#[derive(Default)]
+pub struct Sources {
+    contact: watch::Sender<Contact>,
+    /// Notified when a query wanted something that they do not offer, which calls for a new look.
+    pub doubted: Arc<Notify>,
+}
+
+impl Sources {
+    /// `None` while the first contact is under way, and an error if none has succeeded.
+    pub fn get(&self, api: Api) -> Option<Result<Option<Arc<dyn Source>>, Failure>> {
+        match &*self.contact.borrow() {
+            Contact::Pending => None,
+            Contact::Failed(failure) => Some(Err(failure.clone())),
+            Contact::Made(choice) => Some(Ok(choice[api as usize].clone())),
+        }
+    }
+
+    pub fn current(&self, api: Api) -> Option<Arc<dyn Source>> {
+        self.get(api)?.ok()?
+    }
+
+    pub async fn first_contact(&self) {
+        let mut changes = self.contact.subscribe();
+        let _ = changes.wait_for(|contact| !matches!(contact, Contact::Pending)).await;
+    }
+
+    /// Why the member has never been reached, if it was tried.
+    pub fn failure(&self) -> Option<Failure> {
+        self.get(Api::Resource)?.err()
+    }
+
+    pub fn is_reached(&self) -> bool {
+        matches!(*self.contact.borrow(), Contact::Made(_))
+    }
+
+    pub fn choose(&self, choice: Choice) {
+        self.contact.send_replace(Contact::Made(choice));
+    }
+
+    pub fn fail(&self, cause: &Failure) {
+        if !self.is_reached() {
+            self.contact.send_replace(Contact::Failed(cause.clone()));
+        }
+    }
+}

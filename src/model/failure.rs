@@ -1,0 +1,115 @@
+//! Why a call to an API server gave nothing usable.
+
+use std::error::Error;
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::protobuf::Malformed;
+use super::text::printable;
+
+/// The text of every variant is printable and free of credentials.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("unusable settings: {0}")]
+    Settings(String),
+    #[error("unreachable: {0}")]
+    Unreachable(String),
+    #[error("no answer in time")]
+    Timeout,
+    #[error("HTTP 429, asked to wait {}s", .0.as_secs())]
+    Throttled(Duration),
+    #[error("HTTP {0}, a redirect, which is never followed")]
+    Redirect(u16),
+    #[error("HTTP {code}{}{message}", if message.is_empty() { "" } else { ": " })]
+    Status { code: u16, message: String },
+    #[error("reply larger than {} MiB", .0 >> 20)]
+    TooLarge(usize),
+    #[error("more than {1} {0}")]
+    PastLimit(&'static str, usize),
+    #[error("invalid reply: {0}")]
+    Invalid(String),
+    #[error("the reading is not a number")]
+    NotANumber,
+    #[error("request budget used up")]
+    OverBudget,
+}
+
+impl From<Malformed> for Failure {
+    fn from(error: Malformed) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl Failure {
+    pub fn status(code: u16, message: &str) -> Self {
+        Self::Status { code, message: printable(message, 300) }
+    }
+
+    pub fn settings(cause: impl Display) -> Self {
+        Self::Settings(printable(&cause.to_string(), 300))
+    }
+
+    pub fn invalid(cause: impl Display) -> Self {
+        Self::Invalid(printable(&cause.to_string(), 200))
+    }
+
+    /// Keeps the position but not serde's message, which quotes the reply.
+    pub fn invalid_json(error: serde_json::Error) -> Self {
+        Self::Invalid(match error.classify() {
+            serde_json::error::Category::Eof => "truncated JSON".to_owned(),
+            serde_json::error::Category::Data => {
+                format!(
+                    "unexpected JSON content at line {}, column {}",
+                    error.line(),
+                    error.column()
+                )
+            }
+            _ => "not JSON".to_owned(),
+        })
+    }
+
+    /// Keeps the innermost cause: the outer ones only say "client error".
+    pub fn unreachable(mut error: &(dyn Error + 'static)) -> Self {
+        while let Some(source) = error.source() {
+            error = source;
+        }
+        let is_closed = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::UnexpectedEof;
+        let text: String = error.to_string();
+        // HTTP/2 passes on only the text of rustls' error, which ends in a link to its manual.
+        if error.downcast_ref().is_some_and(is_closed) || text.contains("close_notify") {
+            return Self::Unreachable("the connection was closed".to_owned());
+        }
+        Self::Unreachable(printable(&text, 200))
+    }
+
+    pub fn has_code(&self, wanted: u16) -> bool {
+        matches!(self, Self::Status { code, .. } if *code == wanted)
+    }
+
+    /// What to do about a member that fails like this, as a clause to append; empty if unknown.
+    pub fn cure(&self) -> &'static str {
+        match self {
+            Self::Status { code: 401, .. } => "; its credentials are wrong or have expired",
+            Self::Status { code: 403, .. } => "; its credentials lack the role in manifests/member",
+            _ => "",
+        }
+    }
+
+    /// A member's failure in words for any caller.
+    pub fn for_callers(&self) -> String {
+        format!("{}{}", self.summary(), self.cure())
+    }
+
+    /// The cause without the server's own words, which are for the operator's log alone.
+    pub fn summary(&self) -> String {
+        match self {
+            Self::Status { code, .. } => {
+                let known = http::StatusCode::from_u16(*code).ok();
+                let reason: &str =
+                    known.and_then(|code| code.canonical_reason()).unwrap_or("error");
+                format!("HTTP {code} {reason}")
+            }
+            other => other.to_string(),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What one member has to say to one query.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::labels::Labels;
+use super::query::{Api, Pick, Query};
+use super::usage::UsageSet;
+use super::value::{CustomValue, ExternalValue};
+
+/// Of the three lists, only the one of the query's API is filled. A *row* is a position in it.
+#[derive(Debug, Default)]
+pub struct Readings {
+    pub usage: Arc<UsageSet>,
+    /// Sorted by name.
+    pub custom: Vec<CustomValue>,
+    pub external: Vec<ExternalValue>,
+    pub gaps: Vec<Gap>,
+}
+
+/// An object whose reading is missing or old, while the rest of its member's are good.
+#[derive(Clone, Debug, Default)]
+pub struct Gap {
+    pub namespace: String,
+    pub name: String,
+    pub labels: Labels,
+    pub cause: String,
+    /// Set if an old reading is used instead.
+    pub stale_for: Option<Duration>,
+}
+
+impl Gap {
+    pub fn missing(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), ..Self::default() }
+    }
+
+    /// Names the pod or node at fault.
+    pub fn blaming(self, culprit: &str) -> Self {
+        Self { cause: format!("{culprit}: {}", self.cause), ..self }
+    }
+
+    /// Says whose reading it is.
+    pub fn at(self, namespace: &str, name: &str, labels: &Labels) -> Self {
+        Self {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            labels: labels.clone(),
+            ..self
+        }
+    }
+}
+
+impl Readings {
+    pub fn is_empty(&self) -> bool {
+        self.usage.count() + self.custom.len() + self.external.len() + self.gaps.len() == 0
+    }
+
+    /// Roughly the bytes held.
+    pub fn weight(&self) -> usize {
+        let custom = self.custom.iter().map(|value| size_of_val(value) + value.name.len());
+        let external = self.external.iter().map(|value| size_of_val(value) + value.labels.weight());
+        self.usage.weight() + custom.chain(external).sum::<usize>()
+    }
+
+    /// The rows in the namespace of `query` that `pick` admits. External series are all kept.
+    pub fn select(&self, query: &Query, pick: &Pick) -> Vec<u32> {
+        match query.api() {
+            Api::Resource => self.usage.select(query.namespace.as_deref(), pick),
+            Api::Custom => pick.select(
+                0..self.custom.len() as u32,
+                |row| &self.custom[row as usize].name,
+                |row| self.custom[row as usize].labels.as_ref(),
+            ),
+            Api::External => (0..self.external.len() as u32).collect(),
+        }
+    }
+
+    /// The namespace and name of a row's pod or node.
+    pub fn key_at<'a>(&'a self, query: &'a Query, row: u32) -> (&'a str, &'a str) {
+        match self.custom.get(row as usize) {
+            Some(value) => (query.namespace.as_deref().unwrap_or_default(), &value.name),
+            None => self.usage.key_at(row),
+        }
+    }
+
+    /// Adds the labels that the member left out, from what `labels_of` knows for a namespace and
+    /// a name. Returns whether every object now has its labels.
+    pub fn fill_labels(
+        &mut self,
+        query: &Query,
+        labels_of: impl Fn(&str, &str) -> Option<Labels>,
+    ) -> bool {
+        let mut is_complete: bool =
+            Arc::get_mut(&mut self.usage).is_some_and(|set| set.fill_labels(&labels_of));
+        for value in self.custom.iter_mut().filter(|value| value.labels.is_none()) {
+            value.labels = labels_of(query.namespace.as_deref().unwrap_or_default(), &value.name);
+            is_complete &= value.labels.is_some();
+        }
+        for gap in self.gaps.iter_mut().filter(|gap| gap.labels.is_empty()) {
+            match labels_of(&gap.namespace, &gap.name) {
+                Some(labels) => gap.labels = labels,
+                None => is_complete = false,
+            }
+        }
+        is_complete
+    }
+}

@@ -1,0 +1,101 @@
+//! Everything that talks to one member's cluster: it feeds that member's indexes, finds out what
+//! the cluster serves, and hands the member its sources.
+
+pub mod adapter;
+mod choice;
+mod connection;
+mod discovery;
+mod indexing;
+mod objects;
+pub mod scrape;
+mod watch;
+
+use std::sync::Arc;
+
+use crate::client::JSON;
+use crate::client::access::Access;
+use crate::client::reply::Reply;
+use crate::member::{Member, identity};
+use crate::model::failure::Failure;
+use crate::model::query::{Kind, Pick, Query};
+use crate::model::text::url_escaped;
+use choice::Candidates;
+pub use choice::SourceOptions;
+use connection::{Connection, METADATA_LIST, collection_path};
+
+/// Dropping it ends the member's tasks and closes its connections.
+pub struct Remote {
+    pub member: Arc<Member>,
+    connection: Arc<Connection>,
+    candidates: Arc<Candidates>,
+}
+
+impl Remote {
+    pub fn start(
+        member: Arc<Member>,
+        access: Result<&Access, &String>,
+        options: &SourceOptions,
+    ) -> Self {
+        let connection = Arc::new(Connection::new(member.context.clone()));
+        let candidates =
+            Arc::new(Candidates::new(&connection, member.sources.doubted.clone(), options));
+        let remote = Self { member: member.clone(), connection: connection.clone(), candidates };
+        remote.replace_access(access);
+        indexing::start(&connection, &member);
+        remote.member.context.spawn(discovery::follow(
+            connection,
+            member,
+            remote.candidates.clone(),
+        ));
+        remote
+    }
+
+    pub fn is_at(&self, access: &Access) -> bool {
+        self.connection.access().is_some_and(|own| own.server == access.server)
+    }
+
+    /// Takes on new credentials for the same cluster, and keeps the index and the caches.
+    pub fn replace_access(&self, access: Result<&Access, &String>) {
+        if let Ok(access) = access {
+            self.member.identity.lock().address = Some(address_of(access));
+        }
+        self.connection.set_access(access);
+        self.candidates.bypass.forget();
+        self.member.retry_now();
+    }
+
+    /// Lists the pods or nodes themselves, past the cache. Of pods it reads only the metadata.
+    pub async fn list_live(&self, query: &Query) -> Result<Reply, Failure> {
+        if let Some(failure) = self.member.sources.failure() {
+            return Err(failure);
+        }
+        let kind: Kind = query.kind().unwrap_or(Kind::Pod);
+        let selector: String = match &query.pick {
+            Pick::Matching(selector) => selector.to_string(),
+            _ => String::new(),
+        };
+        let path: String = format!(
+            "{}?resourceVersion=0&labelSelector={}",
+            collection_path("/api/v1", query.namespace.as_deref(), kind.resource()),
+            url_escaped(&selector)
+        );
+        let reply =
+            self.connection.get(&path, if kind == Kind::Pod { METADATA_LIST } else { JSON });
+        let timely = tokio::time::timeout(self.member.context.settings.member_timeout, reply);
+        timely.await.unwrap_or(Err(Failure::Timeout))
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.member.context.stop();
+    }
+}
+
+/// One URL can lead to different clusters through different proxies or server names.
+fn address_of(access: &Access) -> u64 {
+    let url: String = access.server.to_ascii_lowercase();
+    let plain: &str =
+        url.trim_start_matches("https://").trim_end_matches('/').trim_end_matches(":443");
+    identity::hash((plain, &access.proxy_url, &access.proxy_headers, &access.server_name))
+}

@@ -1,0 +1,137 @@
+//! The source for a member that serves the metrics API itself, through metrics-server or an adapter.
+
+pub mod bypass;
+pub mod decode;
+mod path;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use serde::Deserialize;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::connection::Connection;
+use crate::client::reply::Reply;
+use crate::client::{Client, JSON};
+use crate::member::source::{Fetched, Progress, Source};
+use crate::model::failure::Failure;
+use crate::model::query::{Api, Pick, Query, Series};
+use bypass::{Bypass, LOOP_DETECTED};
+use path::request_path;
+
+const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";
+
+/// What a member's discovery says of one API.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub version: &'static str,
+    pub metrics: Arc<[Advertised]>,
+    /// When `metrics` was asked for; `None` if it has never been read.
+    pub listed_at: Option<Instant>,
+}
+
+/// A discovery entry, such as `pods/qps`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Advertised {
+    pub name: Box<str>,
+    #[serde(default)]
+    pub namespaced: bool,
+}
+
+pub struct Adapter {
+    pub connection: Arc<Connection>,
+    pub offer: Offer,
+    pub doubted: Arc<Notify>,
+    pub bypass: Arc<Bypass>,
+    /// Used if the member's API turns out to be a fleet-metrics.
+    pub stand_in: Option<Arc<dyn Source>>,
+}
+
+impl Source for Adapter {
+    fn fetch<'a>(&'a self, query: &'a Query, progress: &'a Progress) -> BoxFuture<'a, Fetched> {
+        Box::pin(async move {
+            let reply: Reply = match (self.send(query, progress).await, &self.stand_in) {
+                (Ok(Some(reply)), _) => reply,
+                (Ok(None), Some(stand_in)) => return stand_in.fetch(query, progress).await,
+                (Ok(None), None) => return Ok(None),
+                (Err(failure), _) => return self.read_refusal(query, failure),
+            };
+            progress.finish();
+            let (query, is_protobuf) = (query.clone(), reply.is_protobuf());
+            reply.decode(move |body| decode::readings(&query, body, is_protobuf)).await.map(Some)
+        })
+    }
+
+    fn name(&self) -> &'static str {
+        self.offer.version
+    }
+
+    fn can_widen(&self) -> bool {
+        true
+    }
+
+    fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
+        self.offer.metrics.iter().for_each(|entry| visit(&entry.name, entry.namespaced));
+        self.stand_in.iter().for_each(|source| source.visit_metrics(visit));
+    }
+
+    fn has_offered_metrics_since(&self, time: Instant) -> bool {
+        !self.offer.metrics.is_empty() && self.offer.listed_at >= Some(time)
+    }
+}
+
+impl Adapter {
+    /// `None` if the API is a fleet-metrics, with no metrics-server behind it.
+    async fn send(&self, query: &Query, progress: &Progress) -> Result<Option<Reply>, Failure> {
+        let is_usage: bool = query.api() == Api::Resource;
+        let get = async |client: &Client, version: &str| {
+            let path: String = request_path(query, version, self.spelling(query));
+            let accept: &str = if is_usage { PROTOBUF_OR_JSON } else { JSON };
+            client.get_reporting(&path, accept, self.connection.limits(), || progress.heard()).await
+        };
+        let direct: Option<Client> = match self.bypass.current().filter(|_| is_usage) {
+            Some(known) => known,
+            None => match get(&self.connection.client, self.offer.version).await {
+                Err(failure) if failure.has_code(LOOP_DETECTED) && is_usage => {
+                    Box::pin(self.bypass.open()).await?
+                }
+                Err(failure) if failure.has_code(LOOP_DETECTED) => None,
+                other => return other.map(Some),
+            },
+        };
+        let Some(direct) = direct else { return Ok(None) };
+        Box::pin(get(&direct, "v1beta1")).await.map(Some).map_err(bypass::explain)
+    }
+
+    /// The member's own spelling of the metric. Clients lower-case an external name, and some
+    /// adapters advertise only a placeholder, so an unknown name is passed on as it is.
+    fn spelling<'a>(&'a self, query: &'a Query) -> &'a str {
+        match &query.series {
+            Series::External { metric } => {
+                let names = || self.offer.metrics.iter().map(|entry| &*entry.name);
+                let exact: Option<&str> = names().find(|name| name == metric);
+                exact
+                    .or_else(|| names().find(|name| name.eq_ignore_ascii_case(metric)))
+                    .unwrap_or(metric)
+            }
+            Series::Custom { metric, .. } => metric,
+            Series::Usage(_) => "",
+        }
+    }
+
+    fn read_refusal(&self, query: &Query, failure: Failure) -> Fetched {
+        if !failure.has_code(404) {
+            return Err(failure);
+        }
+        // The API may have been removed, or a metric may have gained a spelling.
+        self.doubted.notify_one();
+        match (query.api(), &query.pick) {
+            // A pod that has no sample yet.
+            (Api::Resource, Pick::Named(_)) => Ok(Some(Default::default())),
+            // A list of pods or nodes exists wherever the API does.
+            (Api::Resource, _) => Err(failure),
+            _ => Ok(None),
+        }
+    }
+}

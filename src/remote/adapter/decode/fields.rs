@@ -1,0 +1,47 @@
+//! The fields that the replies of all three APIs have.
+
+use std::borrow::Cow;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::model::failure::Failure;
+
+/// The last second of the year 9999, beyond which RFC 3339 cannot go.
+pub const LATEST_TIMESTAMP: i64 = 253_402_207_200;
+
+/// A quantity's text. JSON may spell one as a string, a bare number or `null`.
+pub struct Amount<'a>(pub Cow<'a, str>);
+
+impl<'de: 'a, 'a> Deserialize<'de> for Amount<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw: &str = <&RawValue>::deserialize(deserializer)?.get();
+        Ok(Self(match raw {
+            "null" => "0".into(),
+            _ if raw.contains('\\') => serde_json::from_str::<String>(raw)
+                .map_err(D::Error::custom)?
+                .trim()
+                .to_owned()
+                .into(),
+            _ => raw.trim_matches('"').trim().into(),
+        }))
+    }
+}
+
+impl AsRef<str> for Amount<'_> {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+pub fn parse_timestamp(text: Option<&str>) -> Result<Option<i64>, Failure> {
+    let parsed = text.map(str::parse::<jiff::Timestamp>).transpose();
+    Ok(parsed
+        .map_err(|_| Failure::invalid("a timestamp is malformed"))?
+        .map(|time| time.as_second()))
+}
+
+pub fn expect_kind(found: &str, wanted: &str) -> Result<(), Failure> {
+    if found == wanted { Ok(()) } else { Err(Failure::invalid(format!("it is not a {wanted}"))) }
+}

@@ -1,0 +1,268 @@
+//! Custom metrics of pods, Services and namespaces, from scraped pods.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::families::{Families, PodValue};
+use super::tables::{EndpointSlice, PodFacts, Rows, Tables};
+use super::targets::{Scrapes, Target, Targets};
+use crate::member::source::{Fetched, Progress, Source};
+use crate::model::failure::Failure;
+use crate::model::labels::Labels;
+use crate::model::query::{Query, Series};
+use crate::model::readings::{Gap, Readings};
+use crate::model::selector::Selector;
+use crate::model::value::{CustomValue, Reading, ValueContext};
+use crate::remote::connection::Connection;
+
+const MAX_ADVERTISED_NAMES: usize = 5_000;
+
+pub type NameFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// An object to describe, and the names of the pods whose values are added for it.
+type Subject = (String, Labels, BTreeSet<String>);
+
+pub struct PodSource {
+    pods: Arc<Tables<PodFacts>>,
+    services: Arc<Tables<Labels>>,
+    endpoint_slices: Arc<Tables<EndpointSlice>>,
+    targets: Arc<Targets<Families>>,
+    keeps: NameFilter,
+    /// The metric names that have been seen.
+    names: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Source for PodSource {
+    fn fetch<'a>(&'a self, query: &'a Query, _: &'a Progress) -> BoxFuture<'a, Fetched> {
+        Box::pin(async { self.values(query).await.map(Some) })
+    }
+
+    fn name(&self) -> &'static str {
+        "scraped"
+    }
+
+    /// A wider fetch would scrape pods that nobody asked about.
+    fn can_widen(&self) -> bool {
+        false
+    }
+
+    fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
+        for name in self.names.lock().iter().filter(|name| (self.keeps)(name)) {
+            for (resource, namespaced) in
+                [("pods", true), ("services", true), ("namespaces", false)]
+            {
+                visit(&format!("{resource}/{name}"), namespaced);
+            }
+        }
+    }
+}
+
+impl PodSource {
+    pub fn new(
+        connection: &Arc<Connection>,
+        pods: Arc<Tables<PodFacts>>,
+        interval: Duration,
+        keeps: NameFilter,
+    ) -> Self {
+        let names: Arc<Mutex<BTreeSet<String>>> = Arc::default();
+        let (seen, is_kept) = (names.clone(), keeps.clone());
+        let parse = move |text: &str| {
+            let families = Families::read(text, &*is_kept)?;
+            let mut seen = seen.lock();
+            for name in families.names() {
+                if seen.len() < MAX_ADVERTISED_NAMES && !seen.contains(name) {
+                    seen.insert(name.to_owned());
+                }
+            }
+            Ok(families)
+        };
+        Self {
+            pods,
+            services: Tables::new(connection),
+            endpoint_slices: Tables::new(connection),
+            targets: Targets::new(connection, interval, Box::new(parse)),
+            keeps,
+            names,
+        }
+    }
+
+    async fn values(&self, query: &Query) -> Result<Readings, Failure> {
+        let asked_at = Instant::now();
+        let (Series::Custom { resource, metric, selector }, Some(namespace)) =
+            (&query.series, query.home_namespace())
+        else {
+            return Ok(Readings::default());
+        };
+        let kind: &str = match resource.as_str() {
+            _ if !(self.keeps)(metric) => return Ok(Readings::default()),
+            "pods" => "Pod",
+            "services" => "Service",
+            "namespaces" => "Namespace",
+            _ => return Ok(Readings::default()),
+        };
+        let pods = self.pods.open("/api/v1", Some(namespace), "pods").await?;
+        let subjects: Vec<Subject> = match kind {
+            "Service" => self.services(query).await?,
+            "Namespace" => vec![(
+                namespace.to_owned(),
+                Labels::default(),
+                pods.rows().keys().map(|(_, name)| name.clone()).collect(),
+            )],
+            _ => {
+                let picked = |((_, name), pod): (&(String, String), &PodFacts)| {
+                    query
+                        .pick
+                        .admits(name, &pod.labels)
+                        .then(|| (name.clone(), pod.labels.clone(), [name.clone()].into()))
+                };
+                pods.rows().iter().filter_map(picked).collect()
+            }
+        };
+        // Every scrape is set going before any is waited for.
+        let targets: BTreeMap<&str, Result<Arc<Target<Families>>, Gap>> = {
+            let rows = pods.rows();
+            let names = subjects.iter().flat_map(|(.., pods)| pods);
+            names
+                .filter_map(|name| Some((name.as_str(), self.want(&rows, namespace, name)?)))
+                .collect()
+        };
+        let mut answer = Readings::default();
+        let context = ValueContext {
+            kind: kind.to_owned(),
+            namespace: query.namespace.clone().unwrap_or_default(),
+            api_version: "v1".to_owned(),
+            metric: metric.clone(),
+            ..ValueContext::default()
+        };
+        for (name, labels, pods) in &subjects {
+            let mut total = Total::default();
+            let mut report = |pod: &str, gap: Gap| {
+                answer.gaps.push(gap.blaming(&format!("pod {pod}")).at(namespace, name, labels))
+            };
+            for (pod, target) in
+                pods.iter().filter_map(|pod| Some((pod, targets.get(pod.as_str())?)))
+            {
+                let gap: Option<Gap> = match target {
+                    Ok(target) => total.add(
+                        target.scrapes(self.targets.settings(), asked_at).await,
+                        metric,
+                        selector,
+                    ),
+                    Err(gap) => Some(gap.clone()),
+                };
+                gap.into_iter().for_each(|gap| report(pod, gap));
+            }
+            match total.reading() {
+                Some(Ok(reading)) => {
+                    let context = Arc::new(ValueContext {
+                        is_mean: total.count.is_some(),
+                        ..context.clone()
+                    });
+                    answer.custom.push(CustomValue {
+                        name: name.as_str().into(),
+                        labels: Some(labels.clone()),
+                        context,
+                        reading,
+                    });
+                }
+                Some(Err(error)) => {
+                    answer.gaps.push(Gap::missing(error.to_string()).at(namespace, name, labels))
+                }
+                None => {}
+            }
+        }
+        Ok(answer)
+    }
+
+    /// `None` for a pod that is not running, or that does not ask to be scraped.
+    fn want(
+        &self,
+        pods: &Rows<PodFacts>,
+        namespace: &str,
+        name: &str,
+    ) -> Option<Result<Arc<Target<Families>>, Gap>> {
+        let Some(pod) = pods.get(&(namespace.to_owned(), name.to_owned())) else {
+            return Some(Err(Gap::missing("a ready endpoint is not a known pod")));
+        };
+        Some(match pod.scrape_path.as_ref().filter(|_| pod.is_running)? {
+            Ok(path) => self.targets.want(&pod.uid, path),
+            Err(cause) => Err(Gap::missing(*cause)),
+        })
+    }
+
+    async fn services(&self, query: &Query) -> Result<Vec<Subject>, Failure> {
+        let namespace: Option<&str> = query.namespace.as_deref();
+        let (services, slices) = tokio::try_join!(
+            self.services.open("/api/v1", namespace, "services"),
+            self.endpoint_slices.open("/apis/discovery.k8s.io/v1", namespace, "endpointslices"),
+        )?;
+        let (services, slices) = (services.rows(), slices.rows());
+        let picked = services.iter().filter(|((_, name), labels)| query.pick.admits(name, labels));
+        // A set, because a dual-stack Service lists each pod in two slices.
+        let ready = |service: &str| {
+            slices
+                .values()
+                .filter(|slice| slice.service == service)
+                .flat_map(|slice| slice.ready_pods.clone())
+                .collect()
+        };
+        Ok(picked.map(|((_, name), labels)| (name.clone(), labels.clone(), ready(name))).collect())
+    }
+}
+
+/// The values of one object's pods, added up.
+#[derive(Default)]
+struct Total {
+    sum: Option<f64>,
+    /// For a mean: the observations a second that `sum` is to be divided by.
+    count: Option<f64>,
+    /// The oldest pod's timestamp and window.
+    oldest: Option<(i64, Option<i64>)>,
+}
+
+impl Total {
+    /// Returns what is wrong with this pod's part, if anything.
+    fn add(
+        &mut self,
+        scrapes: Scrapes<Families>,
+        metric: &str,
+        selector: &Selector,
+    ) -> Option<Gap> {
+        let Some(latest) = &scrapes.latest else { return scrapes.gap };
+        let previous = scrapes
+            .earlier
+            .first()
+            .map(|previous| (&previous.content, (latest.at - previous.at).as_secs_f64()));
+        let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
+        let (part, window): (f64, Option<i64>) =
+            match latest.content.value(metric, selector, previous) {
+                PodValue::Absent => return scrapes.gap,
+                PodValue::Unknown(cause) => return Some(Gap::missing(cause)),
+                PodValue::Gauge(value) => (value, None),
+                PodValue::Rate(value) => (value, window),
+                PodValue::Mean { total, count } => {
+                    *self.count.get_or_insert(0.0) += count;
+                    (total, window)
+                }
+            };
+        *self.sum.get_or_insert(0.0) += part;
+        self.oldest = self.oldest.into_iter().chain([(latest.timestamp, window)]).min();
+        scrapes.gap
+    }
+
+    /// `None` if no pod has the metric, or if it is the mean of no observations.
+    fn reading(&self) -> Option<Result<Reading, crate::model::quantity::QuantityError>> {
+        let value: f64 = self.sum.filter(|_| self.count != Some(0.0))? / self.count.unwrap_or(1.0);
+        let (timestamp, window_seconds) = self.oldest?;
+        Some(format!("{value:.9}").parse().map(|value| Reading {
+            value,
+            timestamp: Some(timestamp),
+            window_seconds,
+        }))
+    }
+}

@@ -1,0 +1,233 @@
+//! Scrapes each pod or node on a timer of its own, for as long as somebody asks about it.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::client::reply::Limits;
+use crate::member::budget::Priority;
+use crate::member::context::Settings;
+use crate::model::failure::Failure;
+use crate::model::readings::Gap;
+use crate::pacing::jittered;
+use crate::remote::connection::Connection;
+
+const LIMITS: Limits =
+    Limits { silence: Duration::from_secs(10), total: Duration::from_secs(10), bytes: 8 << 20 };
+const ACCEPT: &str = "text/plain;version=0.0.4,application/openmetrics-text;q=0.5,*/*;q=0.1";
+const MAX_TARGETS: usize = 10_000;
+const MAX_BYTES: usize = 256 << 20;
+/// Scrapes at once in one member: of healthy targets, and of those that failed last time. Apart,
+/// so that hung targets cannot hold up the rest.
+const CONCURRENCY: [usize; 2] = [32, 8];
+const SHORTEST_IDLE: Duration = Duration::from_secs(75);
+
+/// What one scrape yields.
+pub trait Scraped: Send + Sync + Sized + 'static {
+    /// How many scrapes before the latest are kept.
+    const BASELINES: usize;
+
+    /// Roughly the bytes held.
+    fn weight(&self) -> usize;
+}
+
+pub struct Snapshot<T> {
+    pub content: T,
+    pub at: Instant,
+    /// In Unix seconds.
+    pub timestamp: i64,
+    _charge: Charge,
+}
+
+/// Counts against a member's memory until it is dropped.
+struct Charge(Arc<AtomicUsize>, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+/// The last good scrapes, newest first, and how the last attempt failed if it did.
+struct History<T> {
+    earlier: Vec<Arc<Snapshot<T>>>,
+    latest: Option<Arc<Snapshot<T>>>,
+    failure: Option<Failure>,
+}
+
+pub struct Target<T> {
+    history: watch::Sender<History<T>>,
+    started: Instant,
+    interval: Duration,
+    last_used: Mutex<Instant>,
+}
+
+/// What a target has to show. With a gap that is not staleness, it has no snapshots.
+pub struct Scrapes<T> {
+    pub earlier: Vec<Arc<Snapshot<T>>>,
+    pub latest: Option<Arc<Snapshot<T>>>,
+    pub gap: Option<Gap>,
+}
+
+impl<T> Target<T> {
+    /// Waits for a first scrape, but ends before the query itself would give up on the member.
+    pub async fn scrapes(&self, settings: &Settings, asked_at: Instant) -> Scrapes<T> {
+        let mut changes = self.history.subscribe();
+        let deadline: Instant = self.started.min(asked_at) + settings.member_timeout / 2;
+        let _ = timeout_at(
+            deadline,
+            changes.wait_for(|history| history.latest.is_some() || history.failure.is_some()),
+        )
+        .await;
+        let history = self.history.borrow();
+        let (interval, age) =
+            (self.interval, history.latest.as_ref().map(|latest| latest.at.elapsed()));
+        let is_overdue: bool = age.is_none_or(|age| age > 2 * interval + settings.member_timeout);
+        let cause: Option<String> = history
+            .failure
+            .as_ref()
+            .map(describe)
+            .or_else(|| is_overdue.then(|| Failure::Timeout.summary()));
+        match (cause, age.filter(|age| *age <= settings.max_stale)) {
+            (Some(cause), None) => {
+                Scrapes { earlier: Vec::new(), latest: None, gap: Some(Gap::missing(cause)) }
+            }
+            (cause, stale_for) => Scrapes {
+                earlier: history.earlier.clone(),
+                latest: history.latest.clone(),
+                gap: cause.map(|cause| Gap { stale_for, ..Gap::missing(cause) }),
+            },
+        }
+    }
+}
+
+/// The lossy conversion is several times slower, even on valid text.
+fn as_text(body: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::Borrowed)
+}
+
+fn describe(failure: &Failure) -> String {
+    let cure: &str =
+        if failure.has_code(403) { "; see manifests/member/scraping.yaml" } else { "" };
+    format!("{}{cure}", failure.summary())
+}
+
+/// A UID and a path, so that a pod's successor of the same name starts afresh.
+type Key = (String, String);
+
+type Parser<T> = Box<dyn Fn(&str) -> Result<T, Failure> + Send + Sync>;
+
+pub struct Targets<T> {
+    connection: Arc<Connection>,
+    interval: Duration,
+    parse: Parser<T>,
+    targets: Mutex<HashMap<Key, Arc<Target<T>>>>,
+    turns: [Semaphore; 2],
+    bytes: Arc<AtomicUsize>,
+}
+
+impl<T: Scraped> Targets<T> {
+    pub fn new(connection: &Arc<Connection>, interval: Duration, parse: Parser<T>) -> Arc<Self> {
+        Arc::new(Self {
+            connection: connection.clone(),
+            interval,
+            parse,
+            targets: Mutex::default(),
+            turns: CONCURRENCY.map(Semaphore::new),
+            bytes: Arc::default(),
+        })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.connection.context.settings
+    }
+
+    /// Starts scraping `path`, or keeps that going.
+    pub fn want(self: &Arc<Self>, uid: &str, path: &str) -> Result<Arc<Target<T>>, Gap> {
+        let (key, now, mut targets) =
+            ((uid.to_owned(), path.to_owned()), Instant::now(), self.targets.lock());
+        if let Some(target) = targets.get(&key) {
+            *target.last_used.lock() = now;
+            return Ok(target.clone());
+        }
+        if targets.len() >= MAX_TARGETS {
+            return Err(Gap::missing(
+                Failure::PastLimit("targets being scraped", MAX_TARGETS).summary(),
+            ));
+        }
+        let history =
+            watch::Sender::new(History { earlier: Vec::new(), latest: None, failure: None });
+        let target = Arc::new(Target {
+            history,
+            started: now,
+            interval: self.interval,
+            last_used: now.into(),
+        });
+        targets.insert(key.clone(), target.clone());
+        self.connection.context.spawn(self.clone().keep_scraping(key, target.clone()));
+        Ok(target)
+    }
+
+    async fn keep_scraping(self: Arc<Self>, key: Key, target: Arc<Target<T>>) {
+        let interval: Duration = self.interval;
+        loop {
+            let (began, has_failed) = (Instant::now(), target.history.borrow().failure.is_some());
+            let outcome: Result<Snapshot<T>, Failure> =
+                Box::pin(self.scrape(&key.1, has_failed)).await;
+            if let (Err(cause), false) = (&outcome, has_failed) {
+                // A deleted pod's 404 is routine. A pod's own words stay out of the log.
+                if !cause.has_code(404) {
+                    tracing::warn!(
+                        member = &*self.connection.context.name,
+                        path = key.1,
+                        cause = describe(cause),
+                        "cannot scrape"
+                    );
+                }
+            }
+            target.history.send_modify(|history| match outcome {
+                Ok(snapshot) => {
+                    // A rate over a long outage would hide what is happening now.
+                    let older = history.latest.take().into_iter().chain(history.earlier.drain(..));
+                    let recent =
+                        older.filter(|old| snapshot.at - old.at <= SHORTEST_IDLE.max(4 * interval));
+                    let earlier: Vec<Arc<Snapshot<T>>> = recent.take(T::BASELINES).collect();
+                    *history = History { earlier, latest: Some(Arc::new(snapshot)), failure: None };
+                }
+                Err(cause) => history.failure = Some(cause),
+            });
+            sleep_until(Instant::now().max(began + jittered(interval, 0.95, 1.05))).await;
+            let mut targets = self.targets.lock();
+            if target.last_used.lock().elapsed() > SHORTEST_IDLE.max(3 * interval) {
+                targets.remove(&key);
+                return;
+            }
+        }
+    }
+
+    async fn scrape(
+        self: &Arc<Self>,
+        path: &str,
+        has_failed: bool,
+    ) -> Result<Snapshot<T>, Failure> {
+        let _turn = self.turns[usize::from(has_failed)].acquire().await;
+        self.connection.context.budget.take(Priority::Background).await;
+        let sent_at = Instant::now();
+        let reply = self.connection.client.get(path, ACCEPT, LIMITS).await?;
+        // The counters were read at some time in between.
+        let at: Instant = sent_at + sent_at.elapsed() / 2;
+        let shared: Arc<Self> = self.clone();
+        let content: T = reply.decode(move |body| (shared.parse)(&as_text(body))).await?;
+        let charge = Charge(self.bytes.clone(), content.weight());
+        if self.bytes.fetch_add(charge.1, Ordering::Relaxed) + charge.1 > MAX_BYTES {
+            return Err(Failure::PastLimit("MiB of scraped series", MAX_BYTES >> 20));
+        }
+        Ok(Snapshot { content, at, timestamp: jiff::Timestamp::now().as_second(), _charge: charge })
+    }
+}

@@ -1,0 +1,39 @@
+//! What every request can reach.
+
+use std::sync::Arc;
+
+use rustls::sign::CertifiedKey;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::auth::AccessControl;
+use super::telemetry::Telemetry;
+use crate::fleet::Fleet;
+
+pub struct App {
+    pub(super) fleet: Arc<Fleet>,
+    pub(super) access: AccessControl,
+    pub(super) telemetry: Telemetry,
+    pub(super) in_flight: Arc<Semaphore>,
+    /// Cancelled when shutdown begins, which makes `/readyz` fail.
+    pub(super) draining: CancellationToken,
+}
+
+impl App {
+    pub fn new(
+        fleet: Arc<Fleet>,
+        access: AccessControl,
+        certificate: watch::Receiver<Arc<CertifiedKey>>,
+        max_in_flight: usize,
+        draining: CancellationToken,
+    ) -> Arc<Self> {
+        let in_flight = Arc::new(Semaphore::new(max_in_flight.min(Semaphore::MAX_PERMITS)));
+        Arc::new(Self {
+            telemetry: Telemetry::new(fleet.clone(), certificate),
+            fleet,
+            access,
+            in_flight,
+            draining,
+        })
+    }
+}

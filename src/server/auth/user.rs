@@ -1,0 +1,66 @@
+//! A caller's identity, and the headers that can carry one.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use http::HeaderMap;
+
+pub const MASTERS: &str = "system:masters";
+pub const ANONYMOUS: &str = "system:anonymous";
+pub const AUTHENTICATED: &str = "system:authenticated";
+pub const UNAUTHENTICATED: &str = "system:unauthenticated";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct User {
+    pub(super) name: String,
+    pub(super) uid: String,
+    pub(super) groups: Vec<String>,
+    pub(super) extra: BTreeMap<String, Vec<String>>,
+}
+
+impl User {
+    pub fn anonymous() -> Arc<Self> {
+        static USER: LazyLock<Arc<User>> = LazyLock::new(|| {
+            Arc::new(User {
+                name: ANONYMOUS.into(),
+                groups: vec![UNAUTHENTICATED.into()],
+                ..User::default()
+            })
+        });
+        USER.clone()
+    }
+
+    pub(super) fn is_in(&self, group: &str) -> bool {
+        self.groups.iter().any(|own| own == group)
+    }
+
+    /// Adds the group that every known user belongs to.
+    pub(super) fn authenticated(mut self) -> Arc<Self> {
+        if self.name != ANONYMOUS && !self.is_in(AUTHENTICATED) && !self.is_in(UNAUTHENTICATED) {
+            self.groups.push(AUTHENTICATED.to_owned());
+        }
+        Arc::new(self)
+    }
+}
+
+/// The non-empty values of one header, each line whole.
+pub fn header_lines<'a>(
+    headers: &'a HeaderMap,
+    name: &str,
+) -> impl Iterator<Item = String> + use<'a> {
+    let lines = headers.get_all(name).into_iter().filter(|value| !value.is_empty());
+    lines.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+}
+
+/// Adds the headers whose names begin with `prefix`, which must be in lower case.
+pub fn collect_extra(headers: &HeaderMap, prefix: &str, extra: &mut BTreeMap<String, Vec<String>>) {
+    for (name, value) in headers {
+        if let Some(key) = name.as_str().strip_prefix(prefix) {
+            let key = percent_encoding::percent_decode_str(key).decode_utf8().unwrap_or(key.into());
+            extra
+                .entry(key.into_owned())
+                .or_default()
+                .push(String::from_utf8_lossy(value.as_bytes()).into_owned());
+        }
+    }
+}

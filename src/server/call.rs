@@ -1,0 +1,17 @@
+//! A request that has passed the guard.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::auth::user::User;
+use super::request::RequestInfo;
+
+/// It counts as in flight for as long as this lives.
+pub struct Call {
+    pub info: RequestInfo,
+    pub user: Arc<User>,
+    pub headers: HeaderMap,
+    pub _permit: Option<OwnedSemaphorePermit>,
+}

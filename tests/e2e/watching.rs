@@ -1,0 +1,94 @@
+//! Lists and watches of a member whose API server is busy.
+
+use std::time::Duration;
+
+use fleet_metrics::sim::world::{Workload, World};
+use fleet_metrics::sim::{self, Fault, Reach, SimMember};
+use serde_json::Value;
+
+use crate::harness::process::Folder;
+use crate::harness::server::Server;
+use crate::harness::{METRICS, eventually, pause, simulate};
+
+const FIRST_PAGE: &str = "/api/v1/pods?limit=500";
+
+/// Its pods fill four pages.
+fn large_member() -> SimMember {
+    let mut world = World::default();
+    (0..1_600).for_each(|number| {
+        world.put_pod("big", &format!("p{number:04}"), Workload::new(&[], 1, 1))
+    });
+    simulate("a", world)
+}
+
+/// Starts a server that is ready, and only then gives it the member, with `fault` on later pages.
+async fn join(member: &SimMember, fault: Fault) -> Server {
+    let (folder, other) = (Folder::default(), simulate("other", World::default()));
+    folder.write("members", sim::kubeconfig([&other]));
+    let server = Server::standalone_in(folder, "").await;
+    member.fail(fault, Reach::Containing("continue="));
+    server.folder.write("members", sim::kubeconfig([member]));
+    server
+}
+
+/// Adds the member's requests to `log`, until one holds `text`.
+async fn until_asked(member: &SimMember, log: &mut Vec<String>, text: &str) {
+    eventually(text, true, async || {
+        log.extend(member.take_log());
+        log.iter().any(|path| path.contains(text))
+    })
+    .await;
+}
+
+async fn indexes(server: &Server, pods: u64) {
+    eventually("the pods in the index", Value::from(pods), async || {
+        server.get(&format!("{METRICS}/clusters")).await.json()["items"][0]["pods"].clone()
+    })
+    .await;
+}
+
+fn lists(member: &SimMember, mut log: Vec<String>) -> usize {
+    log.extend(member.take_log());
+    log.iter().filter(|path| *path == FIRST_PAGE).count()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_busy_server_is_listed_once() {
+    let late_watch = async {
+        let member = large_member();
+        member.fail(Fault::Queued(Duration::from_secs(5)), Reach::Containing("pods?watch"));
+        let server = Server::standalone(std::slice::from_ref(&member), "").await;
+        let mut log: Vec<String> = Vec::new();
+        eventually("the second watch", 2, async || {
+            log.extend(member.take_log());
+            log.iter().filter(|path| path.contains("pods?watch")).count()
+        })
+        .await;
+        assert_eq!(lists(&member, log), 1);
+        assert!(!server.process.log().contains("member is failing"));
+    };
+    let throttled_page = async {
+        let (member, mut log) = (large_member(), Vec::new());
+        let server = join(&member, Fault::Throttle(1)).await;
+        until_asked(&member, &mut log, "continue=").await;
+        pause(1_500).await;
+        member.recover();
+        indexes(&server, 1_600).await;
+        assert_eq!(lists(&member, log), 1);
+    };
+    let outlasted_history = async {
+        let (member, mut log) = (large_member(), Vec::new());
+        let server = join(&member, Fault::Queued(Duration::from_secs(3))).await;
+        until_asked(&member, &mut log, "pods?watch").await;
+        member.world().delete_pod("big", "p0000");
+        pause(2_000).await;
+        member.world().forget_events();
+        indexes(&server, 1_599).await;
+        assert_eq!(lists(&member, log), 1);
+    };
+    let expired_pages = async {
+        let member = large_member();
+        indexes(&join(&member, Fault::Status(410)).await, 1_600).await;
+    };
+    tokio::join!(late_watch, throttled_page, outlasted_history, expired_pages);
+}
