@@ -9,6 +9,7 @@ mod install;
 mod inventories;
 mod kubeconfigs;
 mod logging;
+mod naming;
 mod running;
 mod serve;
 mod standalone;
@@ -25,7 +26,7 @@ use terminal::say;
 /// The Kubernetes metrics APIs for a whole fleet of clusters.
 ///
 /// With no subcommand it serves: behind a control plane with --kubeconfig, or on loopback with
-/// --member-kubeconfig alone.
+/// --all-contexts or --member-kubeconfig alone.
 #[derive(Parser)]
 #[command(
     name = "fleet-metrics",

@@ -9,10 +9,12 @@ mod exec;
 mod headers;
 pub mod kubeconfig;
 pub mod objects;
+mod proxy_variables;
 pub mod reply;
 mod session;
 pub mod tls;
 mod transport;
+mod verifier;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,6 +61,14 @@ impl Client {
 
     pub fn replace(&self, access: Result<&Access, &String>) {
         self.session.send_modify(|session| *session = open_session(access));
+    }
+
+    /// Runs its exec plugin, if it has one, and lets that wait for a person. Clients with the same
+    /// plugin share the outcome for as long as one of them lives. A failure shows at the next request.
+    pub async fn log_in(&self) {
+        if let Ok(session) = self.session() {
+            session.log_in().await;
+        }
     }
 
     /// Completes at the first [`Client::replace`] after this call.

@@ -31,7 +31,7 @@ use crate::model::query::{Api, Kind, Pick, Query};
 use crate::model::selector::ClusterFilter;
 use crate::model::value::{CustomValue, ExternalValue};
 use crate::remote::SourceOptions;
-use config::{Config, Namesakes};
+use config::{Config, Namesakes, Policy};
 use controller::Published;
 pub use core_objects::CoreObject;
 use delegates::Delegation;
@@ -60,10 +60,10 @@ impl Fleet {
         config: watch::Receiver<Arc<Config>>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            config,
+            config: config.clone(),
             proxy_pods: inventories.iter().find_map(|inventory| inventory.proxy_pods.clone()),
             inventories: inventories.iter().map(|inventory| inventory.name).collect(),
-            published: controller::start(inventories, settings, options),
+            published: controller::start(inventories, settings, options, config),
         })
     }
 
@@ -130,16 +130,18 @@ impl Fleet {
         &self,
         asked: &FleetQuery,
     ) -> Result<Answer<Vec<CustomValue>>, QueryError> {
-        let policy = self.config().policy(&asked.query);
-        values::merge_custom(&asked.query, self.gather(asked).await, &policy)
+        let config: Arc<Config> = self.config();
+        let policy: Policy<'_> = config.policy(&asked.query);
+        values::merge_custom(&asked.query, self.gather_holders(asked, policy).await, policy)
     }
 
     pub async fn external_values(
         &self,
         asked: &FleetQuery,
     ) -> Result<Answer<Vec<ExternalValue>>, QueryError> {
-        let policy = self.config().policy(&asked.query);
-        values::merge_external(self.gather(asked).await, &policy)
+        let config: Arc<Config> = self.config();
+        let policy: Policy<'_> = config.policy(&asked.query);
+        values::merge_external(&asked.query, self.gather_holders(asked, policy).await, policy)
     }
 
     /// The pods or nodes themselves, asked live.
@@ -158,6 +160,23 @@ impl Fleet {
             Some(delegation) => Box::pin(delegation.fan_out(&roster, asked)).await,
             None => fan_out::fan_out(&roster, asked).await,
         }
+    }
+
+    /// The shares of those members that may hold the metric.
+    async fn gather_holders(&self, asked: &FleetQuery, policy: Policy<'_>) -> Shares {
+        if policy.has_every_member() {
+            return self.gather(asked).await;
+        }
+        let roster = self.published.roster.load_full();
+        let holders = roster.listed.iter().filter(|listed| policy.includes(listed.names()));
+        let holders = ClusterFilter::only(holders.map(|listed| listed.name.as_str()));
+        Box::pin(
+            self.gather(&FleetQuery {
+                clusters: asked.clusters.clone().and(holders),
+                ..asked.clone()
+            }),
+        )
+        .await
     }
 
     async fn usage(
@@ -189,7 +208,7 @@ impl Fleet {
             let pick = Pick::Named(namesakes::unqualified(name, member.name())?.to_owned());
             Some(FleetQuery {
                 query: Query { pick, ..asked.query.clone() },
-                clusters: asked.clusters.clone().and(ClusterFilter::only(member.name())),
+                clusters: asked.clusters.clone().and(ClusterFilter::only([member.name()])),
                 deadline: asked.deadline,
             })
         })

@@ -74,9 +74,19 @@ impl Member {
 
     /// Whether its first contact has either succeeded or failed.
     pub fn is_settled(&self) -> bool {
-        let Indexes { pods, nodes } = &*self.indexes;
+        let Indexes { pods, nodes, .. } = &*self.indexes;
         self.sources.failure().is_some()
             || self.sources.is_reached() && pods.is_settled() && nodes.is_settled()
+    }
+
+    /// Has the pods of a namespace, or of all, indexed. Returns whether their first list is still to come.
+    pub fn expect_index(&self, namespace: Option<&str>) -> bool {
+        let can_be_listed: bool = namespace.is_some() || self.scope.namespaces.is_none();
+        if namespace.is_none() && can_be_listed {
+            self.indexes.is_wanted_whole.notify_one();
+        }
+        let census: Census = self.indexes.pods.census(namespace, &Pick::All, Instant::now());
+        can_be_listed && self.sources.is_reached() && census.coverage == Coverage::Unknown
     }
 
     /// Forgets past failures, because the credentials have changed.

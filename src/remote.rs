@@ -57,7 +57,10 @@ impl Remote {
     /// Takes on new credentials for the same cluster, and keeps the index and the caches.
     pub fn replace_access(&self, access: Result<&Access, &String>) {
         if let Ok(access) = access {
-            self.member.identity.lock().address = Some(address_of(access));
+            let Access { token, basic, identity, exec, headers, .. } = access;
+            let mut own = self.member.identity.lock();
+            own.address = Some(address_of(access));
+            own.credentials = identity::hash((token, basic, identity, exec, headers));
         }
         self.connection.set_access(access);
         self.candidates.bypass.forget();

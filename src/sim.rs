@@ -1,6 +1,7 @@
 //! Simulated member clusters that speak the real protocol over TLS on loopback, for the demo, the
 //! fault tests and the benchmark. They share only `model` and `pki` with the code that they test.
 
+mod adapter;
 mod api;
 mod core;
 mod exporters;
@@ -22,6 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::client::access::Access;
 use crate::pki::{Authority, YEAR, random_token};
+pub use adapter::Adapter;
 pub use fault::{Fault, Reach};
 use shared::Shared;
 use world::World;
@@ -65,6 +67,7 @@ impl SimMember {
             connections: 0.into(),
             edits: 0.into(),
             whole_list: Mutex::default(),
+            routes: Mutex::default(),
             round_trip,
         });
         let stop = CancellationToken::new();
@@ -95,6 +98,11 @@ impl SimMember {
 
     pub fn fail(&self, fault: Fault, reach: Reach) {
         self.shared.fault.send_replace(Some((fault, reach)));
+    }
+
+    /// Hands the requests that bear `token` to another cluster, as a gateway like Teleport does.
+    pub fn route_token(&self, token: &str, other: &Self) {
+        self.shared.routes.lock().insert(format!("Bearer {token}"), other.shared.clone());
     }
 
     pub fn recover(&self) {

@@ -1,27 +1,34 @@
 //! Where `top` and `clusters` get their answers: a control plane, or a fleet inside this process.
 
-use std::io::Write;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context as _, anyhow};
 use axum::Router;
 use axum::body::Body;
-use http::{Request, Response, header};
+use http::{Request, Response, StatusCode, header};
+use serde::Deserialize;
 use serde_json::Value;
 use tower::ServiceExt;
 
-use super::flags::ServeFlags;
+use super::flags::{ServeFlags, parse_timeout};
 use super::kubeconfigs;
-use super::running::start_fleet;
+use super::naming::Names;
+use super::running::{self_signed, start_fleet};
+use super::terminal::remark;
 use crate::client::{Client, JSON};
-use crate::inventory::kubeconfig_file;
+use crate::fleet::report::FleetReport;
+use crate::inventory::kubeconfig_file::{Context, ContextFiles};
 use crate::model::scope::Scope;
-use crate::model::text::printable;
+use crate::reload::Files;
 use crate::server::auth::AccessControl;
 
 const MAX_ANSWER_BYTES: usize = 2 << 30;
 const LONGEST_ANSWER: Duration = Duration::from_secs(65);
+pub const CLUSTERS: &str = "/apis/metrics.k8s.io/v1beta1/clusters";
+const OTHER_WAY: &str =
+    "to read your clusters directly, give --all-contexts or --member-kubeconfig FILE";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct BackendFlags {
@@ -31,65 +38,143 @@ pub struct BackendFlags {
     /// Its context
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// Ask this file's contexts directly, with no server
+    /// Ask every context of the usual kubeconfig, or of --kubeconfig, directly, with no server
+    #[arg(long, conflicts_with = "context")]
+    all_contexts: bool,
+    /// Ask this file's contexts directly, with no server; repeatable
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
-    member_kubeconfig: Option<PathBuf>,
+    member_kubeconfig: Vec<PathBuf>,
+    /// The longest wait for a context that is asked directly
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
+    member_timeout: Duration,
+    /// Only these members, by their own names or their contexts'
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    cluster: Vec<String>,
 }
 
-pub enum Backend {
+enum Route {
     Remote(Client),
     /// The routes of a server that listens nowhere, and its token.
     Local(Router, String),
 }
 
+pub struct Backend {
+    route: Route,
+    pub default_namespace: String,
+    pub names: Names,
+    /// The members that `--cluster` picks; empty for all.
+    pub picked: Vec<String>,
+    /// Set if what answers `metrics.k8s.io` there is known to be something else.
+    pub is_foreign: bool,
+}
+
 impl BackendFlags {
-    /// Also returns the default namespace. `scope` says whether members are worth indexing.
-    pub async fn open(
+    /// `scope` says whether members are worth indexing.
+    pub async fn open(&self, defaults: ServeFlags, scope: Scope) -> anyhow::Result<Backend> {
+        let merged: Vec<PathBuf> = match self.all_contexts {
+            true => kubeconfigs::usual_paths(self.kubeconfig.as_deref()),
+            false => Vec::new(),
+        };
+        let files = ContextFiles { merged, separate: self.member_kubeconfig.clone() };
+        if files.is_empty() {
+            self.open_remote().await
+        } else {
+            self.open_local(files, defaults, scope).await
+        }
+    }
+
+    async fn open_remote(&self) -> anyhow::Result<Backend> {
+        let (access, default_namespace) =
+            kubeconfigs::load(self.kubeconfig.as_deref(), self.context.as_deref())
+                .map_err(|error| anyhow!("{error:#}; {OTHER_WAY}"))?;
+        let client = Client::new(Ok(&access));
+        client.log_in().await;
+        let route = Route::Remote(client);
+        let (status, answer) = route.get(CLUSTERS).await?;
+        // A caller who may not list the members can still name them.
+        let names: Names = FleetReport::deserialize(&answer).map_or_else(
+            |_| Names::unknown(),
+            |report| Names::new(report.items.into_iter().map(|it| (it.name, it.context))),
+        );
+        let is_foreign: bool = status == StatusCode::NOT_FOUND;
+        Ok(Backend {
+            route,
+            default_namespace,
+            picked: names.pick(&self.cluster)?,
+            names,
+            is_foreign,
+        })
+    }
+
+    async fn open_local(
         &self,
+        files: ContextFiles,
         mut defaults: ServeFlags,
         scope: Scope,
-    ) -> anyhow::Result<(Backend, String)> {
-        let Some(path) = &self.member_kubeconfig else {
-            let (access, namespace) =
-                kubeconfigs::load(self.kubeconfig.as_deref(), self.context.as_deref())?;
-            return Ok((Backend::Remote(Client::new(Ok(&access))), namespace));
-        };
-        // A person would rather wait for a slow plugin or cluster than miss it.
+    ) -> anyhow::Result<Backend> {
+        let mut contexts: Vec<Context> = files.read(&mut Files::default())?;
+        let names =
+            Names::new(contexts.iter().map(|it| (it.member.clone(), Some(it.name.clone()))));
+        let picked: Vec<String> = names.pick(&self.cluster)?;
+        let wanted: Vec<String> = picked.clone();
+        let is_wanted =
+            move |member: &str| wanted.is_empty() || wanted.iter().any(|it| it == member);
+        contexts.retain(|context| is_wanted(&context.member));
+        let namespaces: BTreeSet<&str> =
+            contexts.iter().map(|it| it.namespace.as_deref().unwrap_or("default")).collect();
+        let agreed: Option<&str> = namespaces.first().copied().filter(|_| namespaces.len() == 1);
+        let _logins: Vec<Client> = kubeconfigs::log_in(&contexts).await;
         (defaults.members.member_timeout, defaults.members.max_age) =
-            (Duration::from_secs(10), Duration::ZERO);
-        let fleet =
-            start_fleet(&defaults, vec![kubeconfig_file::start(path.clone(), scope)?], None)?;
+            (self.member_timeout, Duration::ZERO);
+        let fleet = start_fleet(&defaults, vec![files.start(scope, is_wanted)?], None)?;
         fleet.until_ready().await;
         let token: String = crate::pki::random_token()?;
-        let (certificate, _) = super::running::self_signed(&[])?;
-        let app = crate::server::App::new(
-            fleet,
-            AccessControl::standalone(&token, Vec::new()),
-            certificate,
-            1,
-            Default::default(),
-        );
-        Ok((Backend::Local(app.router(), token), "default".to_owned()))
+        let access = AccessControl::standalone(&token, Vec::new());
+        let app =
+            crate::server::App::new(fleet, access, self_signed(&[])?.0, 1, Default::default());
+        Ok(Backend {
+            route: Route::Local(app.router(), token),
+            default_namespace: agreed.unwrap_or("default").to_owned(),
+            names,
+            picked,
+            is_foreign: false,
+        })
     }
 }
 
+pub fn no_server(detail: &str) -> anyhow::Error {
+    anyhow!(
+        "no fleet-metrics answers on this control plane ({detail}); see `fleet-metrics status`, or, {OTHER_WAY}"
+    )
+}
+
 impl Backend {
-    /// Prints the answer's warnings on standard error, as kubectl does.
     pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
+        let (status, answer) = self.route.get(path).await?;
+        // These are the API server's own words for a group that nothing serves.
+        let is_unserved: bool =
+            status == StatusCode::NOT_FOUND && !answer["details"]["name"].is_string();
+        match answer["message"].as_str() {
+            _ if status.is_success() && answer.is_object() => Ok(answer),
+            Some(message) if !is_unserved => Err(anyhow!("{message}")),
+            _ => Err(no_server(&format!("HTTP {status}"))),
+        }
+    }
+}
+
+impl Route {
+    /// Prints the answer's warnings on standard error, as kubectl does. A body that is no JSON
+    /// gives `null`.
+    async fn get(&self, path: &str) -> anyhow::Result<(StatusCode, Value)> {
         let request = Request::get(path).header(header::ACCEPT, JSON);
         let response: Response<Body> = match self {
             Self::Remote(client) => {
-                client.send(request.body(Default::default())?).await?.map(Body::new)
+                let sent = client.send(request.body(Default::default())?).await;
+                sent.map_err(|failure| no_server(&failure.to_string()))?.map(Body::new)
             }
             Self::Local(router, token) => {
-                router
-                    .clone()
-                    .oneshot(
-                        request
-                            .header(header::AUTHORIZATION, format!("Bearer {token}"))
-                            .body(Body::empty())?,
-                    )
-                    .await?
+                let request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+                router.clone().oneshot(request.body(Body::empty())?).await?
             }
         };
         let (head, body) = response.into_parts();
@@ -99,25 +184,11 @@ impl Backend {
             let text: &str = warning
                 .split_once('"')
                 .map_or(warning, |(_, quoted)| quoted.strip_suffix('"').unwrap_or(quoted));
-            let _ = writeln!(
-                std::io::stderr(),
-                "Warning: {}",
-                printable(&text.replace("\\\"", "\""), 1000)
-            );
+            remark(&format!("Warning: {}", text.replace("\\\"", "\"")));
         }
+        let reading = axum::body::to_bytes(body, MAX_ANSWER_BYTES);
         let bytes =
-            tokio::time::timeout(LONGEST_ANSWER, axum::body::to_bytes(body, MAX_ANSWER_BYTES))
-                .await
-                .context("the answer stalled")??;
-        match serde_json::from_slice::<Value>(&bytes) {
-            Ok(answer) if head.status.is_success() => Ok(answer),
-            Ok(status) if status["details"]["name"].is_string() || head.status != 404 => {
-                Err(anyhow!("{}", status["message"].as_str().unwrap_or_default()))
-            }
-            _ => bail!(
-                "HTTP {}: fleet-metrics does not seem to be serving on this control plane; see `fleet-metrics status`",
-                head.status
-            ),
-        }
+            tokio::time::timeout(LONGEST_ANSWER, reading).await.context("the answer stalled")??;
+        Ok((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
     }
 }

@@ -3,8 +3,9 @@
 use anyhow::Context;
 use serde::Deserialize;
 
-use super::backend::BackendFlags;
+use super::backend::{BackendFlags, CLUSTERS};
 use super::flags::ServeFlags;
+use super::naming::Names;
 use super::terminal::{say, say_json, say_safely, table};
 use crate::fleet::report::{ClusterReport, FleetReport};
 use crate::model::scope::Scope;
@@ -19,8 +20,11 @@ pub struct ClustersFlags {
 }
 
 pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<()> {
-    let (backend, _) = flags.backend.open(defaults, Scope::default()).await?;
-    let answer = backend.get("/apis/metrics.k8s.io/v1beta1/clusters").await?;
+    let backend = flags.backend.open(defaults, Scope::default()).await?;
+    let mut answer = backend.get(CLUSTERS).await?;
+    if let Some(items) = answer["items"].as_array_mut().filter(|_| !backend.picked.is_empty()) {
+        items.retain(|item| backend.picked.iter().any(|name| item["name"] == **name));
+    }
     if flags.output.is_some() {
         say_json(&answer);
         return Ok(());
@@ -34,7 +38,7 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
     say(table(
         &[headers]
             .into_iter()
-            .chain(report.items.into_iter().map(row))
+            .chain(report.items.into_iter().map(|cluster| row(cluster, &backend.names)))
             .collect::<Vec<Vec<String>>>(),
     ));
     for inventory in report.inventories {
@@ -46,11 +50,11 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
     Ok(())
 }
 
-fn row(cluster: ClusterReport) -> Vec<String> {
+fn row(cluster: ClusterReport, names: &Names) -> Vec<String> {
     // metrics.k8s.io/v1beta1 becomes "metrics", and custom.metrics.k8s.io/v1beta2 "custom".
     let apis: Vec<&str> = cluster.apis.iter().filter_map(|api| api.split('.').next()).collect();
     let cells: [Option<String>; 8] = [
-        Some(cluster.name),
+        Some(names.shown(&cluster.name).to_owned()),
         Some(cluster.inventory),
         Some(format!("{:?}", cluster.state)),
         cluster.pods.map(|count| count.to_string()),

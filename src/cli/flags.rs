@@ -16,7 +16,7 @@ use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
 pub struct ServeFlags {
-    /// The control plane [default: the pod's service account, unless --member-kubeconfig is given]
+    /// The control plane [default: the pod's service account, unless members come from kubeconfigs]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// Rules for merging; reread when it changes
@@ -39,9 +39,12 @@ pub struct ServeFlags {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Members")]
 pub struct MemberFlags {
-    /// Each context is a member; reread when it changes
+    /// Each context of the usual kubeconfig, as kubectl finds it, is a member; reread when it changes
+    #[arg(long, switch(false))]
+    pub all_contexts: bool,
+    /// Each context of this file is a member; repeatable, and reread when it changes
     #[arg(long, value_name = "FILE")]
-    pub member_kubeconfig: Option<PathBuf>,
+    pub member_kubeconfig: Vec<PathBuf>,
     /// The most that the cache adds to the age of a healthy member's data; 0 asks live every time
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     pub max_age: Duration,
@@ -214,7 +217,7 @@ pub struct ReviewFlags {
     pub authorization_always_allow_paths: Vec<String>,
 }
 
-fn parse_timeout(text: &str) -> Result<Duration, String> {
+pub fn parse_timeout(text: &str) -> Result<Duration, String> {
     parse_between(text, "10ms", "60s")
 }
 

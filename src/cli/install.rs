@@ -124,25 +124,22 @@ fn parse_timeout(text: &str) -> Result<Duration, String> {
 }
 
 impl SiteFlags {
-    fn site(&self, is_offline: bool) -> anyhow::Result<Site> {
-        let open = |path: &Option<PathBuf>, context: &Option<String>| {
+    async fn site(&self, is_offline: bool) -> anyhow::Result<Site> {
+        let open = async |path: &Option<PathBuf>, context: &Option<String>| {
             let access: Access = if is_offline {
                 Access::default()
             } else {
                 kubeconfigs::load(path.as_deref(), context.as_deref())?.0
             };
-            anyhow::Ok((Objects(Client::new(Ok(&access)).typed()), access))
+            let client = Client::new(Ok(&access));
+            client.log_in().await;
+            anyhow::Ok((Objects(client.typed()), access))
         };
-        let (host, host_access) = open(&self.kubeconfig, &self.context)?;
+        let (host, host_access) = open(&self.kubeconfig, &self.context).await?;
         let is_named: bool = self.karmada_kubeconfig.is_some() || self.karmada_context.is_some();
-        let control_plane = is_named
-            .then(|| {
-                open(
-                    &self.karmada_kubeconfig.clone().or(self.kubeconfig.clone()),
-                    &self.karmada_context,
-                )
-            })
-            .transpose()?;
+        let path: Option<PathBuf> = self.karmada_kubeconfig.clone().or(self.kubeconfig.clone());
+        let control_plane =
+            if is_named { Some(open(&path, &self.karmada_context).await?) } else { None };
         let separate =
             control_plane.filter(|(_, access)| is_offline || access.server != host_access.server);
         Ok(Site { namespace: self.namespace.clone(), host, separate, report: say_safely })
@@ -210,7 +207,7 @@ pub async fn enable(
         may_replace: flags.replace,
         timeouts: flags.wait.then_some((flags.pod_timeout, flags.apiservice_timeout)),
     };
-    let site: Site = flags.site.site(flags.dry_run)?;
+    let site: Site = flags.site.site(flags.dry_run).await?;
     if flags.dry_run {
         say(installation.preview(&site)?.trim_end());
         return Ok(());
@@ -221,7 +218,7 @@ pub async fn enable(
 }
 
 pub async fn status(flags: SiteFlags) -> ExitCode {
-    let examined = async { status::examine(&flags.site(false)?).await };
+    let examined = async { status::examine(&flags.site(false).await?).await };
     let (state, code, lines): (&str, u8, Vec<String>) = match examined.await {
         Ok(Some(findings)) if findings.is_empty() => ("enabled", 0, Vec::new()),
         Ok(Some(findings)) => (
@@ -244,7 +241,7 @@ pub async fn status(flags: SiteFlags) -> ExitCode {
 }
 
 pub async fn disable(flags: DisableFlags) -> anyhow::Result<()> {
-    let site: Site = flags.site.site(false)?;
+    let site: Site = flags.site.site(false).await?;
     let objects = disable::survey(&site).await?;
     if !flags.force && !objects.is_empty() {
         objects.iter().for_each(|(_, object)| say_safely(&describe(object)));

@@ -1,5 +1,6 @@
 //! Starts the server: behind a control plane, or standalone.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,38 +9,42 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::flags::{ServeFlags, ServingFlags};
-use super::kubeconfigs::follow_kubeconfig;
+use super::kubeconfigs::{follow_kubeconfig, log_in, usual_paths};
 use super::running::{Certificate, Server, Signals, listen, self_signed, start_fleet};
 use super::standalone;
 use crate::client::Client;
 use crate::client::access::Access;
 use crate::client::tls::certified_key;
 use crate::fleet::Fleet;
-use crate::inventory::{Inventory, kubeconfig_file};
+use crate::inventory::Inventory;
+use crate::inventory::kubeconfig_file::ContextFiles;
 use crate::reload;
 use crate::remote::adapter::bypass::MetricsServer;
 use crate::server::auth::{AccessControl, Lifetimes, Reviewer, trust};
 
 pub async fn run(flags: &ServeFlags) -> anyhow::Result<()> {
-    let mut signals = Signals::new()?;
+    let (mut signals, mut logins) = (Signals::new()?, Vec::new());
     let server: Server = tokio::select! {
-        started = start(flags) => started?,
+        started = start(flags, &mut logins) => started?,
         () = signals.next() => return Ok(()),
     };
     server.run_until_stopped(signals).await;
     Ok(())
 }
 
-async fn start(flags: &ServeFlags) -> anyhow::Result<Server> {
+/// `logins` keeps what a person has logged in for.
+async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<Server> {
     let mut inventories: Vec<Inventory> = Vec::new();
-    inventories.extend(
-        flags
-            .members
-            .member_kubeconfig
-            .clone()
-            .map(|path| kubeconfig_file::start(path, Default::default()))
-            .transpose()?,
-    );
+    let merged: Vec<PathBuf> =
+        if flags.members.all_contexts { usual_paths(None) } else { Vec::new() };
+    let files = ContextFiles { merged, separate: flags.members.member_kubeconfig.clone() };
+    if !files.is_empty() {
+        // On a terminal a person is at hand. Plugins of contexts that are added later run unattended.
+        if std::io::stdin().is_terminal() {
+            *logins = log_in(&files.read(&mut Default::default())?).await;
+        }
+        inventories.push(files.start(Default::default(), |_| true)?);
+    }
     if flags.kubeconfig.is_none() && !inventories.is_empty() {
         let (server, _) = standalone::start(flags, inventories)?;
         standalone::suggest_commands(&flags.serving.write_kubeconfig, &[]);

@@ -14,6 +14,11 @@ pub fn say_safely(line: &str) {
     say(printable(line, 2000));
 }
 
+/// The same on standard error.
+pub fn remark(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(line, 2000));
+}
+
 /// JSON escapes control characters below 0x20, and this the others that a terminal acts on.
 pub fn say_json(value: &serde_json::Value) {
     let escape = |character: char| match character {

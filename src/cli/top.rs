@@ -8,8 +8,9 @@ use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use super::backend::{Backend, BackendFlags};
+use super::backend::{Backend, BackendFlags, no_server};
 use super::flags::ServeFlags;
+use super::naming::Names;
 use super::running::Signals;
 use super::terminal::{say, say_json, say_safely, table};
 use crate::client::objects::{name_of, text_at};
@@ -48,9 +49,6 @@ pub struct TopFlags {
     /// A label selector
     #[arg(short = 'l', long)]
     selector: Option<String>,
-    /// Only these members
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    cluster: Vec<String>,
     /// A row for each container
     #[arg(long)]
     containers: bool,
@@ -78,9 +76,9 @@ type Amounts = [i128; 2];
 
 pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
     ensure!(flags.subject == Subject::Pods || !flags.containers, "--containers is for pods");
-    let (backend, default_namespace) =
+    let backend: Backend =
         flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
-    let path: String = flags.path(flags.namespace.as_deref().unwrap_or(&default_namespace));
+    let path: String = flags.path(&backend);
     if !flags.watch {
         return flags.show(&backend, &path).await;
     }
@@ -107,14 +105,15 @@ pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
 }
 
 impl TopFlags {
-    fn path(&self, namespace: &str) -> String {
+    fn path(&self, backend: &Backend) -> String {
+        let namespace: &str = self.namespace.as_deref().unwrap_or(&backend.default_namespace);
         let collection: String = match self.subject {
             Subject::Nodes => "nodes".to_owned(),
             Subject::Pods if self.all_namespaces => "pods".to_owned(),
             Subject::Pods => format!("namespaces/{}/pods", url_escaped(namespace)),
         };
-        let clusters = (!self.cluster.is_empty())
-            .then(|| format!("{CLUSTER_KEY} in ({})", self.cluster.join(",")));
+        let clusters = (!backend.picked.is_empty())
+            .then(|| format!("{CLUSTER_KEY} in ({})", backend.picked.join(",")));
         let labels: Vec<String> = self
             .selector
             .clone()
@@ -133,6 +132,14 @@ impl TopFlags {
     async fn show(&self, backend: &Backend, path: &str) -> anyhow::Result<()> {
         let mut list: Value = backend.get(path).await?;
         let mut items: Vec<(Amounts, Value)> = take_items(&mut list)?;
+        // karmada-metrics-adapter names its clusters as we do. A single cluster's metrics-server does not.
+        if backend.is_foreign
+            && !items
+                .iter()
+                .any(|(_, item)| item["metadata"]["annotations"][CLUSTER_ANNOTATION].is_string())
+        {
+            return Err(no_server("its metrics API is something else"));
+        }
         ensure!(
             self.name.is_none() || !items.is_empty(),
             "no member has metrics for {:?}",
@@ -154,7 +161,7 @@ impl TopFlags {
                 containers: self.containers,
                 no_headers: self.no_headers,
             }
-            .tables(&items));
+            .tables(&items, &backend.names));
         }
         Ok(())
     }
@@ -184,7 +191,7 @@ pub fn overview(mut list: Value) -> anyhow::Result<String> {
         containers: false,
         no_headers: false,
     }
-    .tables(&take_items(&mut list)?))
+    .tables(&take_items(&mut list)?, &Names::unknown()))
 }
 
 struct Layout {
@@ -195,15 +202,15 @@ struct Layout {
 }
 
 impl Layout {
-    fn tables(&self, items: &[(Amounts, Value)]) -> String {
+    fn tables(&self, items: &[(Amounts, Value)], names: &Names) -> String {
         let row = |[cluster, namespace, name, container]: [&str; 4], usage: [String; 2]| {
-            let names = [
+            let cells = [
                 Some(cluster),
                 self.shows_namespace.then_some(namespace),
                 Some(name),
                 self.containers.then_some(container),
             ];
-            names.into_iter().flatten().map(str::to_owned).chain(usage).collect::<Vec<String>>()
+            cells.into_iter().flatten().map(str::to_owned).chain(usage).collect::<Vec<String>>()
         };
         let usage_headers = || ["CPU(cores)", "MEMORY(bytes)"].map(str::to_owned);
         let mut rows: Vec<Vec<String>> = vec![row(
@@ -212,8 +219,9 @@ impl Layout {
         )];
         let mut totals: BTreeMap<&str, (usize, Amounts)> = BTreeMap::new();
         for (amounts, item) in items {
-            let cluster: &str =
-                item["metadata"]["annotations"][CLUSTER_ANNOTATION].as_str().unwrap_or("<unknown>");
+            let cluster: &str = item["metadata"]["annotations"][CLUSTER_ANNOTATION]
+                .as_str()
+                .map_or("<unknown>", |member| names.shown(member));
             let (count, total) = totals.entry(cluster).or_default();
             (*count, *total) = (*count + 1, add(*total, *amounts));
             for (container, amounts) in

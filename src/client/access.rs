@@ -13,7 +13,9 @@ pub struct Access {
     pub ca_bundle: Option<Vec<u8>>,
     pub skip_verification: bool,
     pub server_name: Option<String>,
+    /// Without it the proxy variables of the environment apply, unless `is_direct`.
     pub proxy_url: Option<String>,
+    pub is_direct: bool,
     /// Sent to the proxy with `CONNECT`, never to the server.
     pub proxy_headers: Vec<(String, String)>,
     pub token: Option<String>,
@@ -27,7 +29,7 @@ pub struct Access {
 }
 
 /// A program that prints credentials.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct ExecPlugin {
     pub api_version: String,
     pub command: String,
@@ -35,6 +37,16 @@ pub struct ExecPlugin {
     pub env: Vec<(String, String)>,
     /// `spec.cluster` of the plugin's input, if it wants one.
     pub cluster_info: Option<Value>,
+    pub prompting: Prompting,
+}
+
+/// A plugin's `interactiveMode`: whether it wants standard input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Prompting {
+    #[default]
+    Never,
+    IfAvailable,
+    Always,
 }
 
 /// Shows no field, since nearly all of them can hold a credential.

@@ -38,7 +38,7 @@ impl Connector {
             let host: &str = access.server_name.as_deref().or(server.host()).unwrap_or_default();
             secured = Some(Secured::new(config, host)?);
         }
-        Ok(Self { transport: transport::choose(access)?, tls: secured })
+        Ok(Self { transport: transport::choose(access, server)?, tls: secured })
     }
 
     async fn connect(self, server: Uri) -> Result<Stream, BoxError> {

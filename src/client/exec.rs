@@ -1,8 +1,10 @@
 //! Runs a kubeconfig's credential plugin, and keeps its answer until that expires.
 
+use std::collections::HashMap;
+use std::io::IsTerminal;
 use std::process::Stdio;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -16,16 +18,24 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::access::ExecPlugin;
+use super::access::{ExecPlugin, Prompting};
 use super::{headers, tls};
 use crate::model::failure::Failure;
 
 const RUN_TIMEOUT: Duration = Duration::from_secs(12);
+/// How long a plugin may wait for a person.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(300);
 /// A plugin that fails, or whose credentials are refused, runs no more often than this.
 const RERUN_PAUSE: Duration = Duration::from_secs(2);
 /// Credentials are renewed this long before they expire.
 const RENEWAL_MARGIN_SECONDS: i64 = 10;
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// Plugins with equal settings share their runs, so that a person logs in once.
+static IN_USE: LazyLock<parking_lot::Mutex<HashMap<ExecPlugin, Weak<ExecCredentials>>>> =
+    LazyLock::new(Default::default);
+/// Held by a plugin that is sure to read the keyboard.
+static KEYBOARD: Mutex<()> = Mutex::const_new(());
 
 pub struct Issued {
     pub authorization: Option<HeaderValue>,
@@ -44,11 +54,27 @@ pub struct ExecCredentials {
     last_run: Mutex<Option<Run>>,
     last_issued: ArcSwapOption<Issued>,
     refused: AtomicBool,
+    /// Whether a person is at hand.
+    is_attended: AtomicBool,
 }
 
 impl ExecCredentials {
-    pub fn new(plugin: ExecPlugin) -> Self {
-        Self { plugin, last_run: Mutex::default(), last_issued: None.into(), refused: false.into() }
+    pub fn shared(plugin: &ExecPlugin) -> Arc<Self> {
+        let mut in_use = IN_USE.lock();
+        if let Some(known) = in_use.get(plugin).and_then(Weak::upgrade) {
+            return known;
+        }
+        in_use.retain(|_, credentials| credentials.strong_count() > 0);
+        let (last_run, last_issued, refused, is_attended) = Default::default();
+        let credentials =
+            Arc::new(Self { plugin: plugin.clone(), last_run, last_issued, refused, is_attended });
+        in_use.insert(plugin.clone(), Arc::downgrade(&credentials));
+        credentials
+    }
+
+    pub async fn log_in(&self) {
+        self.is_attended.store(true, Ordering::Relaxed);
+        let _ = self.current().await;
     }
 
     pub async fn current(&self) -> Result<Arc<Issued>, Failure> {
@@ -63,9 +89,11 @@ impl ExecCredentials {
         {
             return outcome.clone();
         }
-        let outcome = tokio::time::timeout(RUN_TIMEOUT, run(&self.plugin))
+        let is_attended: bool = self.is_attended.load(Ordering::Relaxed);
+        let patience: Duration = if is_attended { LOGIN_TIMEOUT } else { RUN_TIMEOUT };
+        let outcome = tokio::time::timeout(patience, run(&self.plugin, is_attended))
             .await
-            .unwrap_or_else(|_| Err(format!("did not finish in {RUN_TIMEOUT:?}")))
+            .unwrap_or_else(|_| Err(format!("did not finish in {patience:?}")))
             .map_err(|cause| {
                 Failure::settings(format!("exec plugin {:?} {cause}", self.plugin.command))
             });
@@ -84,9 +112,18 @@ impl ExecCredentials {
     }
 }
 
-/// Neither output stream is ever quoted: both can hold a credential.
-async fn run(plugin: &ExecPlugin) -> Result<Arc<Issued>, String> {
-    let mut input = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
+/// Neither output stream is ever quoted: both can hold a credential. A person gets to see the
+/// plugin's standard error, which is where it asks for a login.
+async fn run(plugin: &ExecPlugin, is_attended: bool) -> Result<Arc<Issued>, String> {
+    let prompts: bool =
+        is_attended && plugin.prompting != Prompting::Never && std::io::stdin().is_terminal();
+    let _turn = if prompts && plugin.prompting == Prompting::Always {
+        Some(KEYBOARD.lock().await)
+    } else {
+        None
+    };
+    let inherited = |is_open: bool| if is_open { Stdio::inherit() } else { Stdio::null() };
+    let mut input = json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": prompts}});
     if let Some(cluster) = &plugin.cluster_info {
         input["spec"]["cluster"] = cluster.clone();
     }
@@ -94,9 +131,9 @@ async fn run(plugin: &ExecPlugin) -> Result<Arc<Issued>, String> {
         .args(&plugin.args)
         .envs(plugin.env.iter().cloned())
         .env("KUBERNETES_EXEC_INFO", input.to_string())
-        .stdin(Stdio::null())
+        .stdin(inherited(prompts))
         .stdout(Stdio::piped())
-        .stderr(Stdio::null())
+        .stderr(inherited(is_attended))
         .kill_on_drop(true)
         .spawn()
         .map_err(|error| format!("cannot be started: {error}"))?;

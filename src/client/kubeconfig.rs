@@ -1,29 +1,24 @@
 //! Turns the contexts of a kubeconfig into [`Access`] descriptions.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kube::config::{AuthInfo, Cluster, ExecConfig, Kubeconfig};
+use kube::config::{AuthInfo, Cluster, ExecConfig, ExecInteractiveMode, Kubeconfig};
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-use super::access::{Access, ExecPlugin};
-use crate::model::text::{decode_file, url_escaped};
+use super::access::{Access, ExecPlugin, Prompting};
+use crate::model::text::{decode_file, url_escaped, yaml_problem_unquoted};
 use crate::reload::Files;
 
 const SERVICE_ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// Reads YAML or JSON. Errors give a position and never an excerpt, which could be a credential.
+/// Reads YAML or JSON. Errors give a cause and a position, but never an excerpt, which could be a credential.
 pub fn parse(bytes: &[u8]) -> anyhow::Result<Kubeconfig> {
     let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
-    let config: Kubeconfig =
-        serde_saphyr::from_str(&text).map_err(|error| match error.location() {
-            Some(at) => {
-                anyhow!("not a valid kubeconfig at line {}, column {}", at.line(), at.column())
-            }
-            None => anyhow!("not a valid kubeconfig"),
-        })?;
+    let config: Kubeconfig = serde_saphyr::from_str(&text)
+        .map_err(|error| anyhow!("not a valid kubeconfig: {}", yaml_problem_unquoted(&error)))?;
     ensure!(
         config.kind.as_deref().map_or(!config.contexts.is_empty(), |kind| kind == "Config"),
         "not a kubeconfig: it has neither `kind: Config` nor contexts"
@@ -31,14 +26,60 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Kubeconfig> {
     Ok(config)
 }
 
+/// The paths in the result no longer depend on where the file is.
 pub fn read(path: &Path, files: &mut Files) -> anyhow::Result<Kubeconfig> {
-    parse(&files.read(path)?).with_context(|| path.display().to_string())
+    let mut config: Kubeconfig =
+        parse(&files.read(path)?).with_context(|| path.display().to_string())?;
+    let folder: &Path = path.parent().unwrap_or(Path::new(""));
+    let anchor = |field: &mut Option<String>| {
+        *field = present(field).map(|relative| folder.join(relative).display().to_string());
+    };
+    for cluster in config.clusters.iter_mut().filter_map(|entry| entry.cluster.as_mut()) {
+        anchor(&mut cluster.certificate_authority);
+    }
+    for user in config.auth_infos.iter_mut().filter_map(|entry| entry.auth_info.as_mut()) {
+        [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]
+            .into_iter()
+            .for_each(anchor);
+        // A bare command is looked up on PATH.
+        let command = user.exec.as_mut().map(|exec| &mut exec.command);
+        command
+            .filter(|it| it.as_ref().is_some_and(|it| it.contains('/')))
+            .into_iter()
+            .for_each(anchor);
+    }
+    Ok(config)
+}
+
+/// Like kubectl, passes over those of several files that do not exist or are empty.
+pub fn read_existing(
+    paths: &[PathBuf],
+    files: &mut Files,
+) -> anyhow::Result<Vec<(PathBuf, Kubeconfig)>> {
+    let mut parts: Vec<(PathBuf, Kubeconfig)> = Vec::new();
+    for path in paths {
+        // Reading it has it followed, should it appear later.
+        let is_absent: bool =
+            files.read(path).map_or(!path.exists(), |it| it.trim_ascii().is_empty());
+        if (paths.len() == 1 || !is_absent) && parts.iter().all(|(known, _)| known != path) {
+            parts.push((path.clone(), read(path, files)?));
+        }
+    }
+    ensure!(!parts.is_empty(), "none of the files in KUBECONFIG exists");
+    Ok(parts)
+}
+
+/// Of two entries with one name, the earlier file's counts.
+pub fn merge(parts: &[(PathBuf, Kubeconfig)]) -> anyhow::Result<Kubeconfig> {
+    parts.iter().try_fold(Kubeconfig::default(), |merged, (path, part)| {
+        merged.merge(part.clone()).map_err(|_| anyhow!("{} cannot be merged", path.display()))
+    })
 }
 
 /// The access of one context of a file; by default, of its current context.
 pub fn load(path: &Path, context: Option<&str>, files: &mut Files) -> anyhow::Result<Access> {
     let config: Kubeconfig = read(path, files)?;
-    resolve(&config, context, path, files).with_context(|| path.display().to_string())
+    resolve(&config, context, files).with_context(|| path.display().to_string())
 }
 
 /// The service account of the pod that we run in.
@@ -78,18 +119,15 @@ pub fn entries<'a>(
     Ok((cluster, named.with_context(|| format!("there is no user {user:?}"))?.auth_info.as_ref()))
 }
 
-/// Paths in the document are relative to `origin`, the file that it came from.
 pub fn resolve(
     config: &Kubeconfig,
     context: Option<&str>,
-    origin: &Path,
     files: &mut Files,
 ) -> anyhow::Result<Access> {
     let (cluster, user) = entries(config, context)?;
-    let folder: &Path = origin.parent().unwrap_or(Path::new(""));
-    let mut access: Access = server_access(cluster, folder, files)?;
+    let mut access: Access = server_access(cluster, files)?;
     let mut material = |field: &str, inline: Option<&str>, path: &Option<String>| {
-        material(field, inline, path, folder, files)
+        material(field, inline, path, files)
     };
     let Some(user) = user else { return Ok(access) };
     if let Some(provider) = &user.auth_provider {
@@ -114,17 +152,13 @@ pub fn resolve(
     access.basic = user.username.clone().zip(password);
     access.headers = impersonation_headers(user);
     if let Some(exec) = user.exec.as_ref().filter(|_| access.token.is_none()) {
-        access.exec = Some(exec_plugin(exec, cluster, &access, folder)?);
+        access.exec = Some(exec_plugin(exec, cluster, &access)?);
     }
     Ok(access)
 }
 
 /// How to reach a cluster, as nobody.
-pub fn server_access(
-    cluster: &Cluster,
-    folder: &Path,
-    files: &mut Files,
-) -> anyhow::Result<Access> {
+pub fn server_access(cluster: &Cluster, files: &mut Files) -> anyhow::Result<Access> {
     let inline_ca: Option<&str> = cluster.certificate_authority_data.as_deref();
     Ok(Access {
         server: present(&cluster.server).context("the cluster has no server")?.trim().to_owned(),
@@ -132,7 +166,6 @@ pub fn server_access(
             "certificate-authority-data",
             inline_ca,
             &cluster.certificate_authority,
-            folder,
             files,
         )?,
         skip_verification: cluster.insecure_skip_tls_verify.unwrap_or(false),
@@ -147,12 +180,11 @@ fn material(
     field: &str,
     inline: Option<&str>,
     path: &Option<String>,
-    folder: &Path,
     files: &mut Files,
 ) -> anyhow::Result<Option<Vec<u8>>> {
     match (inline.filter(|data| !data.is_empty()), present(path)) {
         (Some(data), _) => decode_base64(data, field).map(Some),
-        (None, Some(path)) => files.read(&folder.join(path)).map(Some),
+        (None, Some(path)) => files.read(Path::new(path)).map(Some),
         (None, None) => Ok(None),
     }
 }
@@ -185,7 +217,6 @@ pub fn exec_plugin(
     exec: &ExecConfig,
     cluster: &Cluster,
     access: &Access,
-    folder: &Path,
 ) -> anyhow::Result<ExecPlugin> {
     let command: &str = present(&exec.command).context("exec has no command")?;
     let variables = exec.env.iter().flatten();
@@ -193,10 +224,14 @@ pub fn exec_plugin(
     let config = extensions.find(|entry| entry.name == "client.authentication.k8s.io/exec");
     Ok(ExecPlugin {
         api_version: present(&exec.api_version).context("exec has no apiVersion")?.to_owned(),
-        // A bare name is looked up on PATH.
-        command: if command.contains('/') { folder.join(command).display().to_string() } else { command.to_owned() },
+        command: command.to_owned(),
         args: exec.args.clone().unwrap_or_default(),
         env: variables.filter_map(|v| Some((v.get("name")?.clone(), v.get("value")?.clone()))).collect(),
+        prompting: match exec.interactive_mode {
+            Some(ExecInteractiveMode::Never) => Prompting::Never,
+            Some(ExecInteractiveMode::Always) => Prompting::Always,
+            _ => Prompting::IfAvailable,
+        },
         cluster_info: exec.provide_cluster_info.then(|| {
             json!({
                 "server": access.server,
@@ -254,7 +289,7 @@ contexts:
 ";
 
     fn access_of(bytes: &[u8]) -> anyhow::Result<Access> {
-        resolve(&parse(bytes)?, None, Path::new("config"), &mut Files::default())
+        resolve(&parse(bytes)?, None, &mut Files::default())
     }
 
     #[test]
@@ -272,6 +307,15 @@ contexts:
     fn errors_name_the_cause_and_no_credential() {
         for (from, to, cause) in [
             ("token: hunter2", "token: [hunter2", "line"),
+            ("token: hunter2", "token: 'hunter2", "quote"),
+            ("token: hunter2", "token: *hunter2", "anchor"),
+            ("token: hunter2", "token: hunter2\n    token: hunter2", "the key token appears twice"),
+            ("token: hunter2", "hunter2: 1\n    hunter2: 2", "a key appears twice"),
+            ("    token: hunter2", "\ttoken: hunter2", "tab"),
+            ("token: hunter2", "as-groups: hunter2", "expected"),
+            ("token: hunter2", "exec: {interactiveMode: hunter2}", "Never"),
+            ("surprise: 1", "insecure-skip-tls-verify: hunter2", "bool"),
+            ("- name: u", "- nom: hunter2", "name"),
             ("user: u}", "user: v}", "no user \"v\""),
             ("token: hunter2", "client-key-data: hunter2!", "client-key-data is not base64"),
             ("token: hunter2", "tokenFile: absent", "cannot read absent"),

@@ -18,6 +18,7 @@ use crate::model::protobuf;
 
 /// The longest `Retry-After` that is honoured, so that one header cannot silence a member.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+const MAX_LOCATION_BYTES: usize = 2 << 10;
 /// Replies above this size are decoded away from the request workers.
 const INLINE_DECODE_BYTES: usize = 64 << 10;
 /// Large replies are decoded one at a time, which bounds memory and leaves a core for queries.
@@ -133,7 +134,10 @@ impl Reply {
 pub(super) async fn refusal(response: Response<ReplyBody>, limits: Limits) -> Failure {
     let status: StatusCode = response.status();
     if status.is_redirection() {
-        return Failure::Redirect(status.as_u16());
+        let location = response.headers().get(header::LOCATION).and_then(|it| it.to_str().ok());
+        let location: String =
+            location.filter(|it| it.len() <= MAX_LOCATION_BYTES).unwrap_or_default().to_owned();
+        return Failure::Redirect { code: status.as_u16(), location };
     }
     if status == StatusCode::TOO_MANY_REQUESTS {
         let seconds: Option<u64> =

@@ -33,7 +33,7 @@ type Lane = Arc<HttpClient<Connector, Full<Bytes>>>;
 pub struct Session {
     base_url: String,
     headers: HeaderMap,
-    exec: Option<ExecCredentials>,
+    exec: Option<Arc<ExecCredentials>>,
     identity: Arc<ClientIdentity>,
     connector: Connector,
     lanes: Mutex<Vec<Lane>>,
@@ -56,7 +56,7 @@ impl Session {
         Ok(Self {
             base_url: server.to_string().trim_end_matches('/').to_owned(),
             headers,
-            exec: access.exec.clone().map(ExecCredentials::new),
+            exec: access.exec.as_ref().map(ExecCredentials::shared),
             connector: Connector::new(access, &server, identity.clone())?,
             identity,
             lanes: Mutex::default(),
@@ -90,9 +90,15 @@ impl Session {
         Ok(response.map(|body| ReplyBody { body, _lane: lane }))
     }
 
+    pub async fn log_in(&self) {
+        if let Some(exec) = &self.exec {
+            exec.log_in().await;
+        }
+    }
+
     /// Removes our own credentials from a server's message, in case it echoes them.
     pub fn without_credentials(&self, message: &str) -> String {
-        let issued = self.exec.as_ref().and_then(ExecCredentials::last_authorization);
+        let issued = self.exec.as_deref().and_then(ExecCredentials::last_authorization);
         let values = self.headers.get(header::AUTHORIZATION).into_iter().chain(&issued);
         let secrets = values.filter_map(|value| Some(value.to_str().ok()?.split_once(' ')?.1));
         secrets.fold(message.to_owned(), |text, secret| text.replace(secret, "[hidden]"))

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use arc_swap::ArcSwapOption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, WantsClientCert};
@@ -10,15 +10,18 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    WantsVerifier,
+};
 use tokio_rustls::TlsConnector;
 
 use super::access::Access;
+use super::verifier::BundleVerifier;
 use crate::model::failure::Failure;
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds small and static")]
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -57,10 +60,15 @@ pub(super) fn for_server(
     access: &Access,
     identity: Arc<ClientIdentity>,
 ) -> anyhow::Result<ClientConfig> {
-    let builder = trusting(access, || match &access.ca_bundle {
-        Some(pem) => roots(pem).map(Arc::new),
-        None => Ok(SYSTEM_ROOTS.clone()),
-    })?;
+    let builder = match bundle_of(access).filter(|_| !access.skip_verification) {
+        Some(pem) => {
+            let bundle = certificates(pem).map_err(|error| anyhow!("CA bundle: {error}"))?;
+            let verifier = BundleVerifier::new(bundle, PROVIDER.signature_verification_algorithms);
+            let verifier = verifier.context("CA bundle: no usable certificate found")?;
+            builder()?.dangerous().with_custom_certificate_verifier(verifier)
+        }
+        None => trusting(access, || Ok(SYSTEM_ROOTS.clone()))?,
+    };
     let mut config: ClientConfig = builder.with_client_cert_resolver(identity);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)
@@ -70,7 +78,7 @@ pub(super) fn for_server(
 pub(super) fn for_proxy(access: &Access) -> anyhow::Result<ClientConfig> {
     let builder = trusting(access, || {
         let mut all: RootCertStore = (**SYSTEM_ROOTS).clone();
-        if let Some(pem) = &access.ca_bundle {
+        if let Some(pem) = bundle_of(access) {
             all.extend(roots(pem)?.roots);
         }
         Ok(Arc::new(all))
@@ -78,12 +86,20 @@ pub(super) fn for_proxy(access: &Access) -> anyhow::Result<ClientConfig> {
     Ok(builder.with_no_client_auth())
 }
 
+/// An empty bundle stands for the system's roots.
+fn bundle_of(access: &Access) -> Option<&[u8]> {
+    access.ca_bundle.as_deref().filter(|pem| !pem.is_empty())
+}
+
+fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, rustls::Error> {
+    ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions()
+}
+
 fn trusting(
     access: &Access,
     roots: impl FnOnce() -> anyhow::Result<Arc<RootCertStore>>,
 ) -> anyhow::Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
-    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
-        .with_safe_default_protocol_versions()?;
+    let builder = builder()?;
     Ok(if access.skip_verification {
         builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate))
     } else {

@@ -15,6 +15,7 @@ use tower::{BoxError, ServiceExt};
 
 use super::access::Access;
 use super::headers::{basic, header_map};
+use super::proxy_variables::proxy_for;
 use super::tls::{self, Secured};
 use crate::model::failure::Failure;
 
@@ -46,8 +47,12 @@ struct SocksProxy {
     login: Option<(String, String)>,
 }
 
-pub fn choose(access: &Access) -> Result<Arc<dyn Transport>, Failure> {
-    let Some(url) = &access.proxy_url else { return Ok(Arc::new(Direct(None))) };
+pub fn choose(access: &Access, server: &Uri) -> Result<Arc<dyn Transport>, Failure> {
+    let from_variables =
+        || proxy_for(server, |name| std::env::var(name).ok()).filter(|_| !access.is_direct);
+    let Some(url) = access.proxy_url.clone().or_else(from_variables) else {
+        return Ok(Arc::new(Direct(None)));
+    };
     // The URL can hold a password, so it is never quoted.
     let unusable = || Failure::settings("the proxy must be an http, https or socks5 URL");
     let uri: Uri = url.parse().map_err(|_| unusable())?;
@@ -58,7 +63,8 @@ pub fn choose(access: &Access) -> Result<Arc<dyn Transport>, Failure> {
             (decoded(user), decoded(password))
         });
     let address = |default_port: u16| with_port(&uri, default_port).map_err(|_| unusable());
-    let mut headers: HeaderMap = header_map(&access.proxy_headers)?;
+    let mut headers: HeaderMap =
+        header_map(if access.proxy_url.is_some() { &access.proxy_headers } else { &[] })?;
     if let Some((user, password)) = &login {
         headers.insert(header::PROXY_AUTHORIZATION, basic(user, password)?);
     }
@@ -71,7 +77,7 @@ pub fn choose(access: &Access) -> Result<Arc<dyn Transport>, Failure> {
             let secured = Secured::new(config, uri.host().unwrap_or_default())?;
             Arc::new(HttpProxy { address: address(443)?, to_proxy: Direct(Some(secured)), headers })
         }
-        Some("socks5") => Arc::new(SocksProxy { address: address(1080)?, login }),
+        Some("socks5" | "socks5h") => Arc::new(SocksProxy { address: address(1080)?, login }),
         _ => return Err(unusable()),
     })
 }

@@ -1,4 +1,4 @@
-//! The `--config` file: how values merge, and what becomes of namesakes.
+//! The `--config` file: which members count, how values merge, and what becomes of namesakes.
 
 use anyhow::{Context, anyhow, ensure};
 use serde::de::Visitor;
@@ -15,9 +15,17 @@ const API_VERSION: &str = "fleet-metrics/v1";
 pub struct Config {
     #[serde(deserialize_with = "api_version")]
     api_version: (),
+    members: Option<MemberSettings>,
     rules: Option<Vec<Rule>>,
     namesakes: Option<NamesakeSettings>,
     scrape: Option<ScrapeLimits>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct MemberSettings {
+    /// Patterns of the names to leave out.
+    exclude: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -35,6 +43,10 @@ struct Rule {
     merge: Option<Merge>,
     #[serde(default)]
     allow_partial: bool,
+    /// Patterns of the members that hold this metric.
+    #[serde(default, deserialize_with = "some_members")]
+    members: Option<Vec<String>>,
+    ignore_labels: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -57,13 +69,25 @@ pub enum Namesakes {
 
 /// How one query's values merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Policy {
+pub struct Policy<'a> {
     pub merge: Merge,
     pub allows_partial: bool,
+    /// Labels that do not tell one external series from another.
+    pub ignored_labels: &'a [String],
+    members: Option<&'a [String]>,
     is_by_rule: bool,
 }
 
-impl Policy {
+impl Policy<'_> {
+    pub fn has_every_member(self) -> bool {
+        self.members.is_none()
+    }
+
+    /// Whether the member that goes by `names` may hold the metric.
+    pub fn includes<'a>(self, names: impl Iterator<Item = &'a str>) -> bool {
+        self.members.is_none_or(|patterns| matches_any(patterns, names))
+    }
+
     /// Whether equal series in several members are taken for one thing that they all read.
     pub fn is_shared_source(self) -> bool {
         self.merge == Merge::Max && !self.is_by_rule
@@ -90,14 +114,18 @@ impl Config {
         if kind == Kind::Pod { settings.pods } else { settings.nodes }
     }
 
+    /// Whether the member that goes by `names` is to be left alone.
+    pub fn excludes<'a>(&self, names: impl Iterator<Item = &'a str>) -> bool {
+        let patterns = self.members.as_ref().and_then(|members| members.exclude.as_deref());
+        patterns.is_some_and(|patterns| matches_any(patterns, names))
+    }
+
     pub fn keeps_scraped(&self, metric: &str) -> bool {
-        self.scrape.as_ref().is_none_or(|limits| {
-            limits.metrics.iter().any(|pattern| matches_pattern(pattern, metric))
-        })
+        self.scrape.as_ref().is_none_or(|limits| matches_any(&limits.metrics, [metric].into_iter()))
     }
 
     /// The first rule that matches the metric decides.
-    pub fn policy(&self, query: &Query) -> Policy {
+    pub fn policy(&self, query: &Query) -> Policy<'_> {
         let (metric, usual): (&str, Merge) = match &query.series {
             // A queue that several members watch counts once.
             Series::External { metric } => (metric, Merge::Max),
@@ -111,9 +139,15 @@ impl Config {
         Policy {
             merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
             allows_partial: rule.is_some_and(|rule| rule.allow_partial),
+            ignored_labels: rule.and_then(|rule| rule.ignore_labels.as_deref()).unwrap_or_default(),
+            members: rule.and_then(|rule| rule.members.as_deref()),
             is_by_rule: rule.is_some_and(|rule| rule.merge.is_some()),
         }
     }
+}
+
+fn matches_any<'a>(patterns: &[String], mut names: impl Iterator<Item = &'a str>) -> bool {
+    names.any(|name| patterns.iter().any(|pattern| matches_pattern(pattern, name)))
 }
 
 /// `*` stands for any run of characters. Case is ignored, since clients lower-case some names.
@@ -158,6 +192,17 @@ fn merge<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Merge>, D::Error>
     let words =
         &[("sum", Merge::Sum), ("mean", Merge::Mean), ("max", Merge::Max), ("min", Merge::Min)];
     input.deserialize_string(OneOf(words)).map(Some)
+}
+
+/// An empty list would make the metric vanish, which nobody means.
+fn some_members<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
+    let patterns: Vec<String> = Deserialize::deserialize(input)?;
+    if patterns.is_empty() {
+        return Err(serde::de::Error::custom(
+            "a rule's members cannot be empty; leave it out to mean all",
+        ));
+    }
+    Ok(Some(patterns))
 }
 
 fn pod_namesakes<'de, D: Deserializer<'de>>(input: D) -> Result<Namesakes, D::Error> {
@@ -222,6 +267,7 @@ namesakes:
     fn a_bad_file_is_refused_with_its_line_and_cause() {
         for (from, to, line, cause) in [
             ("merge: min", "merge: median", "line 7", "sum or mean or max or min"),
+            ("allowPartial: true", "members: []", "line", "cannot be empty"),
             ("allowPartial", "partial", "line 5", "partial"),
             ("/v1", "/v9", "line 1", "fleet-metrics/v1"),
             ("pods: mean", "nodes: mean", "line 9", "keep or qualify"),

@@ -1,6 +1,6 @@
 //! Starts, updates and stops members to match what the inventories list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,9 @@ use arc_swap::ArcSwap;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::roster::{Listed, Roster};
+use super::config::Config;
+use super::roster::{Listed, Roster, Stopped};
+use super::twins::Twins;
 use crate::client::access::Access;
 use crate::inventory::names::{member_name, with_hash};
 use crate::inventory::{Inventory, MemberSpec, Presence, notify_on_change};
@@ -21,6 +23,8 @@ use crate::remote::{Remote, SourceOptions};
 
 /// After this long the server is ready even if some members have not answered.
 const LONGEST_START: Duration = Duration::from_secs(30);
+
+const TWIN_REVIEW: Duration = Duration::from_secs(1);
 
 struct Running {
     remote: Arc<Remote>,
@@ -41,7 +45,11 @@ struct Controller {
     settings: Settings,
     options: SourceOptions,
     counters: Arc<Counters>,
+    config: watch::Receiver<Arc<Config>>,
+    twins: Arc<Twins>,
     running: BTreeMap<String, Running>,
+    /// The listed members that have been reached, also in an earlier time of being Ready.
+    reached: HashSet<String>,
     problems: BTreeMap<&'static str, Failure>,
 }
 
@@ -49,6 +57,7 @@ pub fn start(
     inventories: Vec<Inventory>,
     settings: Settings,
     options: SourceOptions,
+    config: watch::Receiver<Arc<Config>>,
 ) -> Arc<Published> {
     let unread = inventories.iter().map(|inventory| (inventory.name, "starting".to_owned()));
     let roster = ArcSwap::from_pointee(Roster { unread: unread.collect(), ..Roster::default() });
@@ -58,6 +67,9 @@ pub fn start(
         settings,
         options,
         counters: published.counters.clone(),
+        config,
+        twins: Arc::default(),
+        reached: HashSet::new(),
         running: BTreeMap::new(),
         problems: BTreeMap::new(),
     };
@@ -70,6 +82,9 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
     for inventory in &controller.inventories {
         notify_on_change(inventory.listings.clone(), changed.clone());
     }
+    notify_on_change(controller.config.clone(), changed.clone());
+    let mut reviews = tokio::time::interval(TWIN_REVIEW);
+    reviews.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let latest_start: Instant = Instant::now() + LONGEST_START;
     loop {
         let (roster, is_complete) = controller.reconcile();
@@ -85,7 +100,14 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
             published.is_ready.send_replace(true);
             tracing::info!(members = roster.members.len(), "ready");
         };
+        let review_twins = async {
+            loop {
+                reviews.tick().await;
+                roster.twins.review(&roster.members);
+            }
+        };
         tokio::select! {
+            () = review_twins => {}
             () = changed.notified() => {}
             () = become_ready, if !is_ready => {}
         }
@@ -95,11 +117,10 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
 impl Controller {
     /// Returns the new roster, and whether every inventory and credential has been read.
     fn reconcile(&mut self) -> (Roster, bool) {
-        let mut roster = Roster::default();
+        let mut roster = Roster { twins: self.twins.clone(), ..Roster::default() };
         let specs: BTreeMap<String, (&'static str, MemberSpec)> =
             self.read_inventories(&mut roster);
-        let is_complete: bool = roster.unread.is_empty()
-            && specs.values().all(|(_, spec)| spec.presence != Presence::Pending);
+        let mut is_complete: bool = roster.unread.is_empty();
         if specs.is_empty() {
             // With no member from anywhere, an absent inventory is why answers are empty.
             let absent = self.problems.iter().filter(|(_, cause)| cause.has_code(404));
@@ -109,33 +130,48 @@ impl Controller {
             );
         }
         let mut previous: BTreeMap<String, Running> = std::mem::take(&mut self.running);
-        for (name, (inventory, MemberSpec { presence, scope, virtual_node, .. })) in specs {
-            let (running, absence): (Option<Running>, Option<String>) =
-                match (presence, previous.remove(&name)) {
-                    (Presence::Wanted(access), running) => {
-                        (Some(self.start_or_update(&name, access, scope, running)), None)
-                    }
-                    (Presence::Pending, running) => {
-                        (running, Some("its credentials are being read".to_owned()))
-                    }
-                    (Presence::NotReady(reason), running) => {
-                        running
-                            .into_iter()
-                            .for_each(|_| tracing::info!(member = name, reason, "member stopped"));
-                        (None, Some(reason))
-                    }
-                };
-            let remote: Option<Arc<Remote>> =
-                running.as_ref().map(|running| running.remote.clone());
-            roster.members.extend(remote.as_ref().map(|remote| remote.member.clone()));
-            let remote = remote.ok_or(absence.unwrap_or_default());
-            roster.listed.push(Listed { name: name.clone(), inventory, remote });
-            roster.virtual_nodes.extend(virtual_node.map(|node| (name.clone(), node)));
-            self.running.extend(running.map(|running| (name, running)));
+        let reached = previous.iter().filter(|(_, it)| it.remote.member.sources.is_reached());
+        self.reached.extend(reached.map(|(name, _)| name.clone()));
+        self.reached.retain(|name| specs.contains_key(name));
+        let config: Arc<Config> = self.config.borrow().clone();
+        for (name, (inventory, spec)) in specs {
+            let mut listed = Listed {
+                name: name.clone(),
+                inventory,
+                context: spec.context,
+                remote: Err(Stopped::Excluded),
+            };
+            let outcome: Result<Running, Stopped> = match spec.presence {
+                _ if config.excludes(listed.names()) => Err(Stopped::Excluded),
+                Presence::Wanted(access) => {
+                    Ok(self.start_or_update(&name, access, spec.scope, previous.remove(&name)))
+                }
+                Presence::Pending => {
+                    is_complete = false;
+                    previous
+                        .remove(&name)
+                        .ok_or(Stopped::NotReady("its credentials are being read".to_owned()))
+                }
+                Presence::NotReady(reason) => Err(Stopped::NotReady(reason)),
+            };
+            if let (Err(stopped), Some(_)) = (&outcome, previous.remove(&name)) {
+                let reason: &str =
+                    if let Stopped::NotReady(reason) = stopped { reason } else { "excluded" };
+                tracing::info!(member = name, reason, "member stopped");
+            }
+            listed.remote =
+                outcome.as_ref().map(|running| running.remote.clone()).map_err(Stopped::clone);
+            roster.members.extend(listed.remote.as_ref().map(|remote| remote.member.clone()));
+            roster.listed.push(listed);
+            roster.virtual_nodes.extend(spec.virtual_node.map(|node| (name.clone(), node)));
+            if spec.may_lack_route && !self.reached.contains(&name) {
+                roster.unrouted.insert(name.clone());
+            }
+            self.running.extend(outcome.map(|running| (name, running)));
         }
-        previous.keys().for_each(|name| {
-            tracing::info!(member = name, reason = "no longer listed", "member stopped")
-        });
+        for name in previous.keys() {
+            tracing::info!(member = name, reason = "no longer listed", "member stopped");
+        }
         (Roster { problems: self.problems.clone(), ..roster }, is_complete)
     }
 

@@ -12,7 +12,7 @@ use super::fan_out::FleetQuery;
 use super::namesakes;
 use super::roster::Roster;
 use super::shares::{Answer, QueryError, Shares};
-use super::twins::are_twins;
+use super::twins::Kinship;
 use super::verdict::Verdict;
 use crate::member::Member;
 use crate::model::failure::Failure;
@@ -61,7 +61,10 @@ pub async fn list(
     let (mut objects, mut counted): (Vec<CoreObject>, Vec<&Member>) = Default::default();
     for (Remote { member, .. }, reply) in remotes.into_iter().zip(replies) {
         match reply {
-            _ if counted.iter().any(|known| are_twins(known, member)) => {}
+            _ if counted.iter().any(|known| {
+                roster.twins.kinship(known, member, asked.query.namespace.as_deref())
+                    == Kinship::Same
+            }) => {}
             Ok(listed) => {
                 counted.push(member);
                 shares.has_voucher = true;

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::roster::Roster;
 use super::shares::Shares;
-use super::twins::{self, Judged};
+use super::twins::Judged;
 use super::verdict::{Circumstances, judge};
 use crate::member::cache::Keys;
 use crate::member::evidence::{Evidence, Outcome};
@@ -70,7 +70,11 @@ pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
         Judged { member: member.clone(), namespace, verdict: judge(evidence, circumstances) }
     };
     let mut judged: Vec<Judged> = known.into_iter().map(judge_one).collect();
-    twins::count_once(&mut judged);
+    if let [first, _, ..] = &judged[..] {
+        let until: Instant =
+            (arrived + first.member.context.settings.member_timeout).min(*deadline);
+        shares.notes = roster.twins.count_once(&mut judged, query.home_namespace(), until).await;
+    }
     judged.sort_by(|a, b| a.member.name().cmp(b.member.name()));
     judged.into_iter().for_each(|share| shares.add(&share.member.context.name, share.verdict));
     shares

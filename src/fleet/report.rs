@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::roster::{Listed, Roster};
-use super::twins::are_twins;
+use super::roster::{Listed, Roster, Stopped};
+use super::twins::Kinship;
 use crate::member::Member;
 use crate::model::query::Api;
 
@@ -24,6 +24,8 @@ pub enum ClusterState {
     /// Left out because its inventory says so.
     #[default]
     NotReady,
+    /// Left out because the config file says so.
+    Excluded,
     Starting,
     Ready,
     Failing,
@@ -31,7 +33,7 @@ pub enum ClusterState {
 
 impl ClusterState {
     pub fn is_running(self) -> bool {
-        self != Self::NotReady
+        !matches!(self, Self::NotReady | Self::Excluded)
     }
 }
 
@@ -39,6 +41,9 @@ impl ClusterState {
 #[serde(rename_all = "camelCase")]
 pub struct ClusterReport {
     pub name: String,
+    /// The name of the kubeconfig context that it comes from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
     pub inventory: String,
     pub state: ClusterState,
     pub reason: Option<String>,
@@ -52,14 +57,26 @@ pub struct ClusterReport {
 }
 
 pub fn report(roster: &Roster, inventories: &[&'static str]) -> FleetReport {
-    let items = roster.listed.iter().map(|Listed { name, inventory, remote }| {
+    let items = roster.listed.iter().map(|Listed { name, inventory, context, remote }| {
         let report: ClusterReport = match remote {
             Ok(remote) => describe(&remote.member, roster),
-            Err(reason) => {
+            Err(Stopped::Excluded) => ClusterReport {
+                state: ClusterState::Excluded,
+                reason: Some(
+                    "members.exclude in the config file names it; it is not contacted".to_owned(),
+                ),
+                ..ClusterReport::default()
+            },
+            Err(Stopped::NotReady(reason)) => {
                 ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
             }
         };
-        ClusterReport { name: name.clone(), inventory: (*inventory).to_owned(), ..report }
+        ClusterReport {
+            name: name.clone(),
+            context: context.clone(),
+            inventory: (*inventory).to_owned(),
+            ..report
+        }
     });
     let inventories = inventories.iter().map(|name| InventoryReport {
         name: (*name).to_owned(),
@@ -79,7 +96,7 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
             .members
             .iter()
             .take_while(|other| other.name() != member.name())
-            .find(|other| are_twins(other, member))
+            .find(|other| roster.twins.kinship(other, member, None) == Kinship::Same)
     };
     let (state, reason): (ClusterState, Option<String>) = match health.problem {
         Some(problem) => (ClusterState::Failing, Some(problem)),

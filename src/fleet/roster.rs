@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::twins::Twins;
 use crate::member::Member;
 use crate::model::failure::Failure;
 use crate::remote::Remote;
@@ -18,6 +19,7 @@ pub struct Roster {
     /// Why inventories may be out of date.
     pub problems: BTreeMap<&'static str, Failure>,
     pub listed: Vec<Listed>,
+    pub twins: Arc<Twins>,
     /// Admiralty's virtual node of each member that has one.
     pub virtual_nodes: HashMap<String, String>,
 }
@@ -26,8 +28,24 @@ pub struct Roster {
 pub struct Listed {
     pub name: String,
     pub inventory: &'static str,
-    /// The error says why it is not running.
-    pub remote: Result<Arc<Remote>, String>,
+    /// The name of the kubeconfig context that it comes from.
+    pub context: Option<String>,
+    pub remote: Result<Arc<Remote>, Stopped>,
+}
+
+/// Why a cluster is not running as a member.
+#[derive(Clone, Debug)]
+pub enum Stopped {
+    /// With the reason.
+    NotReady(String),
+    Excluded,
+}
+
+impl Listed {
+    /// The names by which the config file can mean it.
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        [self.name.as_str()].into_iter().chain(self.context.as_deref())
+    }
 }
 
 impl Roster {

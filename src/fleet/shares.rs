@@ -107,12 +107,20 @@ impl Shares {
     /// A number with a share missing would look like a fall in load, so it is refused, unless
     /// `is_made_up_for` says that other members stand in for that share.
     pub fn require_whole(&self, is_made_up_for: impl Fn(&Share) -> bool) -> Result<(), QueryError> {
-        if self.list.iter().all(|share| !share.is_lacking() || is_made_up_for(share)) {
-            return Ok(());
-        }
+        let lacking = self.list.iter().find(|share| share.is_lacking() && !is_made_up_for(share));
+        let cure: String = match lacking {
+            None if self.unread.is_empty() => return Ok(()),
+            None => "mend that inventory, or take it out of --inventory".to_owned(),
+            Some(Share { member, verdict: Verdict::Missing(_, None) }) => format!(
+                "mend {member}, or, if it does not hold this metric, name those that do in a rule's `members` or add it to `members.exclude`"
+            ),
+            Some(Share { member, .. }) => {
+                format!("mend {member}, or accept a smaller value with a rule's `allowPartial`")
+            }
+        };
+        let causes: String = self.warnings().join("; ");
         Err(QueryError::Unavailable(format!(
-            "refusing to answer with a partial value: {}",
-            self.warnings().join("; ")
+            "refusing to answer with a partial value: {causes}; {cure}"
         )))
     }
 

@@ -1,10 +1,33 @@
-//! Counts a cluster that is listed twice only once. Both entries are asked, so that either can
-//! stand in for the other, and because a new member's identity arrives with its first answer.
+//! Counts a cluster that is listed twice only once, and two clusters never as one.
+//!
+//! An equal `kube-system` UID or an equal address only raises the suspicion: a cluster restored from
+//! a snapshot has its original's UID, and Teleport serves many clusters at one address. It takes
+//! equal credentials at that address too, or indexes that hold the very same objects.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 
 use super::verdict::Verdict;
 use crate::member::Member;
+use crate::member::identity::Identity;
+use crate::model::query::Kind;
+
+/// Two watches of one cluster differ while an event is under way, and for up to 40 s if one of
+/// them has fallen silent.
+const LONGEST_DISAGREEMENT: Duration = Duration::from_secs(45);
+const INDEX_POLL: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kinship {
+    Same,
+    Different,
+    /// They may be one cluster, and nothing shows it.
+    Unproven,
+}
 
 /// One member's verdict on one namespace, or on all.
 pub struct Judged {
@@ -13,33 +36,241 @@ pub struct Judged {
     pub verdict: Verdict,
 }
 
-pub fn are_twins(a: &Member, b: &Member) -> bool {
-    let own = *a.identity.lock();
-    !std::ptr::eq(a, b) && own.is_same(*b.identity.lock())
+/// Two members' names in order, and the namespace in which they were compared.
+type Comparison = (Arc<str>, Arc<str>, Option<String>);
+
+/// When the indexes of two members last agreed.
+#[derive(Default)]
+pub struct Twins(Mutex<HashMap<Comparison, Instant>>);
+
+/// The pairs that may be one cluster.
+fn suspects<'a>(members: impl Iterator<Item = &'a Arc<Member>>) -> Vec<[&'a Arc<Member>; 2]> {
+    let mut known: Vec<(Identity, &Arc<Member>)> =
+        members.map(|it| (*it.identity.lock(), it)).collect();
+    let mut pairs: Vec<[&Arc<Member>; 2]> = Vec::new();
+    known.sort_by_key(|(identity, _)| identity.uid);
+    for group in known.chunk_by(|a, b| a.0.uid.is_some() && a.0.uid == b.0.uid) {
+        for (position, (_, first)) in group.iter().enumerate() {
+            pairs.extend(group[position + 1..].iter().map(|(_, second)| [*first, *second]));
+        }
+    }
+    // The sort is stable, so at each address those with no UID come first.
+    known.sort_by_key(|(identity, _)| identity.address);
+    for group in known.chunk_by(|a, b| a.0.address.is_some() && a.0.address == b.0.address) {
+        for (position, (_, first)) in
+            group.iter().enumerate().take_while(|(_, it)| it.0.uid.is_none())
+        {
+            pairs.extend(group[position + 1..].iter().map(|(_, second)| [*first, *second]));
+        }
+    }
+    pairs.retain(|[a, b]| !Arc::ptr_eq(a, b));
+    pairs
 }
 
-pub fn count_once(judged: &mut Vec<Judged>) {
-    let identities = judged.iter().map(|share| *share.member.identity.lock());
-    let mut marks: Vec<u64> = identities.flat_map(|it| [it.uid, it.address]).flatten().collect();
-    marks.sort_unstable();
-    if marks.windows(2).all(|pair| pair[0] != pair[1]) {
-        return;
-    }
-    let rank = |Judged { namespace, verdict, .. }: &Judged| {
-        (
-            verdict.view().is_none(),
-            namespace.is_some(),
-            !matches!(verdict, Verdict::Fresh(_) | Verdict::Absent(_)),
-        )
-    };
-    judged.sort_by(|a, b| (rank(a), a.member.name()).cmp(&(rank(b), b.member.name())));
-    for candidate in std::mem::take(judged) {
-        let covers = |kept: &Judged| {
-            (kept.namespace.is_none() || kept.namespace == candidate.namespace)
-                && are_twins(&kept.member, &candidate.member)
-        };
-        if !judged.iter().any(covers) {
-            judged.push(candidate);
+/// Whether two indexes hold the same objects; `None` if that cannot be told.
+fn agree(a: &Member, b: &Member, namespace: Option<&str>) -> Option<bool> {
+    let compare = |kind: Kind| {
+        let (own, other) = (
+            a.indexes.of(kind).fingerprint(namespace)?,
+            b.indexes.of(kind).fingerprint(namespace)?,
+        );
+        match own.sum == other.sum {
+            true => (own.sum != 0).then_some(true),
+            false => (own.is_live && other.is_live).then_some(false),
         }
+    };
+    compare(Kind::Pod).or_else(|| compare(Kind::Node))
+}
+
+impl Twins {
+    pub fn kinship(&self, a: &Member, b: &Member, namespace: Option<&str>) -> Kinship {
+        let (own, other): (Identity, Identity) = (*a.identity.lock(), { *b.identity.lock() });
+        let has_one_address: bool = own.address.is_some() && own.address == other.address;
+        let has_one_uid: Option<bool> = own.uid.zip(other.uid).map(|(own, other)| own == other);
+        if !has_one_uid.unwrap_or(has_one_address) {
+            return Kinship::Different;
+        }
+        if has_one_address && own.credentials == other.credentials {
+            return Kinship::Same;
+        }
+        let mut differs: bool = false;
+        for scope in [None].into_iter().chain(namespace.map(Some)) {
+            match self.observe(a, b, scope) {
+                Some(true) => return Kinship::Same,
+                verdict => differs |= verdict.is_some(),
+            }
+        }
+        match differs {
+            true => Kinship::Different,
+            false if has_one_address && has_one_uid.is_some() => Kinship::Same,
+            false => Kinship::Unproven,
+        }
+    }
+
+    /// [`agree`], which overlooks a short disagreement and stands while an index is out of date.
+    fn observe(&self, a: &Member, b: &Member, namespace: Option<&str>) -> Option<bool> {
+        let [first, second] = if a.name() < b.name() { [a, b] } else { [b, a] };
+        let key: Comparison =
+            (first.context.name.clone(), second.context.name.clone(), namespace.map(str::to_owned));
+        let (agrees, mut memory) = (agree(a, b, namespace), self.0.lock());
+        match (agrees, memory.get(&key)) {
+            (Some(true), _) | (None, Some(_)) => _ = memory.insert(key, Instant::now()),
+            (Some(false), Some(agreed)) if agreed.elapsed() <= LONGEST_DISAGREEMENT => {}
+            (verdict, _) => {
+                memory.remove(&key);
+                return verdict;
+            }
+        }
+        Some(true)
+    }
+
+    /// Compares the suspects again. Called every second, it tells a moment's lag from a difference.
+    pub fn review(&self, members: &[Arc<Member>]) {
+        let find = |name: &str| {
+            members.binary_search_by(|it| it.name().cmp(name)).ok().map(|at| &members[at])
+        };
+        self.0.lock().retain(|(a, b, _), _| find(a).and(find(b)).is_some());
+        let known: Vec<Comparison> =
+            self.0.lock().keys().filter(|key| key.2.is_some()).cloned().collect();
+        for (a, b, namespace) in known {
+            find(&a).zip(find(&b)).and_then(|(a, b)| self.observe(a, b, namespace.as_deref()));
+        }
+        for [a, b] in suspects(members.iter()) {
+            self.observe(a, b, None);
+        }
+    }
+
+    /// Keeps the best share of each cluster, and returns warnings about those in doubt. All its
+    /// entries were asked, so that any can stand in for another. `home` is the namespace that the
+    /// query is about, and indexes that are still being read are waited for `until` then.
+    pub async fn count_once(
+        &self,
+        judged: &mut Vec<Judged>,
+        home: Option<&str>,
+        until: Instant,
+    ) -> Vec<String> {
+        let pairs: Vec<[&Arc<Member>; 2]> = suspects(judged.iter().map(|share| &share.member));
+        if pairs.is_empty() {
+            return Vec::new();
+        }
+        for [a, b] in pairs {
+            while self.kinship(a, b, home) == Kinship::Unproven
+                && (a.expect_index(home) | b.expect_index(home))
+                && Instant::now() < until
+            {
+                sleep(INDEX_POLL).await;
+            }
+        }
+        let rank = |Judged { namespace, verdict, .. }: &Judged| {
+            let is_well: bool = matches!(verdict, Verdict::Fresh(_) | Verdict::Absent(_));
+            (verdict.view().is_none(), namespace.is_some(), !is_well)
+        };
+        judged.sort_by(|a, b| (rank(a), a.member.name()).cmp(&(rank(b), b.member.name())));
+        let mut warnings: Vec<String> = Vec::new();
+        for share in std::mem::take(judged) {
+            let kinship = |kept: &Judged| {
+                let covers: bool = kept.namespace.is_none() || kept.namespace == share.namespace;
+                match covers && !Arc::ptr_eq(&kept.member, &share.member) {
+                    true => self.kinship(
+                        &kept.member,
+                        &share.member,
+                        share.namespace.as_deref().or(home),
+                    ),
+                    false => Kinship::Different,
+                }
+            };
+            if judged.iter().any(|kept| kinship(kept) == Kinship::Same) {
+                continue;
+            }
+            let has_rows =
+                |it: &Judged| it.verdict.view().is_some_and(|view| !view.rows.is_empty());
+            let doubtful = judged.iter().find(|kept| {
+                has_rows(kept) && has_rows(&share) && kinship(kept) == Kinship::Unproven
+            });
+            warnings.extend(doubtful.map(|kept| {
+                format!(
+                    "members {} and {} may be one cluster, and both are counted; let both list pods, or exclude one",
+                    kept.member.name(),
+                    share.member.name()
+                )
+            }));
+            judged.push(share);
+        }
+        warnings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::member::context::Settings;
+    use crate::member::index::Objects;
+
+    /// `pods` are the UIDs of its pods in the namespace `n`; without them it has no index.
+    fn member(
+        name: &str,
+        (uid, address, credentials): (Option<u64>, u64, u64),
+        pods: Option<&str>,
+    ) -> Arc<Member> {
+        let member = Member::start(name, Default::default(), Settings::USUAL, &Arc::default());
+        *member.identity.lock() = Identity { uid, address: Some(address), credentials };
+        if let Some(pods) = pods {
+            let mut listed = Objects::default();
+            for (number, uid) in pods.split_whitespace().enumerate() {
+                listed.insert("n", &number.to_string(), uid, Default::default());
+            }
+            member.indexes.pods.replace(None, listed, Instant::now());
+        }
+        member
+    }
+
+    #[tokio::test]
+    async fn two_entries_are_one_only_on_evidence() {
+        use Kinship::*;
+        let first = (Some(1), 1, 1);
+        for (why, second, own, other, expected) in [
+            ("nothing in common", (Some(2), 2, 1), Some("x"), Some("x"), Different),
+            ("one address, two UIDs", (Some(2), 1, 2), None, None, Different),
+            ("the same entry twice", (None, 1, 1), None, None, Same),
+            ("two users of one cluster", (Some(1), 1, 2), None, None, Same),
+            ("two addresses of one cluster", (Some(1), 2, 1), Some("x y"), Some("x y"), Same),
+            ("a restored snapshot", (Some(1), 2, 1), Some("x y"), Some("x z"), Different),
+            (
+                "a restored snapshot behind Teleport",
+                (Some(1), 1, 2),
+                Some("x"),
+                Some(""),
+                Different,
+            ),
+            ("Teleport", (None, 1, 2), Some("x"), Some("y"), Different),
+            ("a user who cannot read the UID", (None, 1, 2), Some("x"), Some("x"), Same),
+            ("no index", (None, 1, 2), Some("x"), None, Unproven),
+            ("empty indexes", (Some(1), 2, 1), Some(""), Some(""), Unproven),
+        ] {
+            let (a, b) = (member("a", first, own), member("b", second, other));
+            assert_eq!(Twins::default().kinship(&a, &b, Some("n")), expected, "{why}");
+            let is_suspect = !suspects([&a, &b].into_iter()).is_empty();
+            assert_eq!(is_suspect, second.0 != Some(2), "{why}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lagging_watch_parts_no_twins_but_a_lasting_difference_does() {
+        let members =
+            [member("a", (Some(1), 1, 1), Some("x")), member("b", (Some(1), 2, 1), Some("x"))];
+        let twins = Twins::default();
+        let after = async |seconds: u64| {
+            for _ in 0..seconds {
+                twins.review(&members);
+                tokio::time::advance(Duration::from_secs(1)).await;
+            }
+            twins.kinship(&members[0], &members[1], Some("n"))
+        };
+        after(1).await;
+        members[1].indexes.pods.mark_stale(None);
+        members[0].indexes.pods.insert("n", "new", "y", Default::default());
+        assert_eq!(after(300).await, Kinship::Same);
+        members[1].indexes.pods.mark_live(None);
+        assert_eq!([after(40).await, after(10).await], [Kinship::Same, Kinship::Different]);
     }
 }

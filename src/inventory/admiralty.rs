@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
+use aws_lc_rs::digest::{SHA256, digest};
 use kube::api::DynamicObject;
-use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Notify;

@@ -151,6 +151,7 @@ fn access(data: &SecretData, policy: &ExecPolicy) -> anyhow::Result<Access> {
             args: exec.args.unwrap_or_default(),
             env: exec.env.into_iter().flatten().collect(),
             cluster_info: exec.provide_cluster_info.then(|| json!({"server": access.server, "certificate-authority-data": tls.ca_data, "config": exec.config})),
+            ..ExecPlugin::default()
         });
     } else {
         (access.token, access.basic) =

@@ -2,7 +2,7 @@
 //! that the operator's provider file names.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
@@ -125,9 +125,8 @@ fn access(profile: &Profile, providers: &[Provider]) -> anyhow::Result<Access> {
         cluster.certificate_authority.as_deref().is_none_or(str::is_empty),
         "certificate-authority is refused, because it names a file"
     );
-    let access: Access = kubeconfig::server_access(&cluster, Path::new(""), &mut Files::default())?;
-    let mut plugin: ExecPlugin =
-        kubeconfig::exec_plugin(&provider.exec_config, &cluster, &access, Path::new(""))?;
+    let access: Access = kubeconfig::server_access(&cluster, &mut Files::default())?;
+    let mut plugin: ExecPlugin = kubeconfig::exec_plugin(&provider.exec_config, &cluster, &access)?;
     let extension = |name: &str| {
         let mut extensions = cluster.extensions.iter().flatten();
         extensions

@@ -18,6 +18,7 @@ pub const API_VERSION: &str = "cluster.karmada.io/v1alpha1";
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
+    sync_mode: String,
     api_endpoint: String,
     secret_ref: Option<SecretRef>,
     #[serde(rename = "insecureSkipTLSVerification")]
@@ -57,7 +58,8 @@ pub fn start(client: &kube::Client) -> Inventory {
                 Ok(()) => access(cluster.spec.as_ref(), secrets).into(),
                 Err(reason) => Presence::NotReady(reason.clone()),
             };
-            MemberSpec::new(name, presence)
+            let is_pull: bool = cluster.spec.as_ref().is_some_and(|spec| spec.sync_mode == "Pull");
+            MemberSpec { may_lack_route: is_pull, ..MemberSpec::new(name, presence) }
         });
         Listing { members: members.collect(), progress: contents.progress.clone() }
     })
@@ -79,7 +81,7 @@ fn access(spec: Option<&Spec>, secrets: &mut Secrets) -> Result<Access, Unusable
         server: spec.api_endpoint.clone(),
         token: Some(String::from_utf8(token).ok().context("the token is not text")?),
         ca_bundle: (!spec.skip_verification)
-            .then(|| secrets.value(namespace, name, "caBundle"))
+            .then(|| secrets.value_or_empty(namespace, name, "caBundle"))
             .transpose()?,
         skip_verification: spec.skip_verification,
         proxy_url: Some(spec.proxy_url.clone()).filter(|url| !url.is_empty()),

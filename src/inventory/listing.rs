@@ -24,6 +24,10 @@ pub struct MemberSpec {
     pub scope: Scope,
     /// The node that stands for this cluster in an Admiralty source.
     pub virtual_node: Option<String>,
+    /// The name of the kubeconfig context that it comes from.
+    pub context: Option<String>,
+    /// Whether it is Ready without anyone having reached it from here, as in Karmada's Pull mode.
+    pub may_lack_route: bool,
 }
 
 impl MemberSpec {
@@ -34,6 +38,8 @@ impl MemberSpec {
             presence,
             scope: Scope::default(),
             virtual_node: None,
+            context: None,
+            may_lack_route: false,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Member names: stable, and valid as label values.
 
-use ring::digest::{SHA256, digest};
+use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::model::labels::is_label_value;
 use crate::model::text::hex;

@@ -46,7 +46,7 @@ pub fn secret_data(secret: DynamicObject) -> SecretData {
     let entries = secret.data["data"].as_object().into_iter().flatten();
     entries
         .filter_map(|(key, value)| {
-            Some((key.clone(), BASE64_STANDARD.decode(value.as_str()?).ok()?))
+            Some((key.clone(), BASE64_STANDARD.decode(value.as_str().unwrap_or_default()).ok()?))
         })
         .collect()
 }
@@ -58,6 +58,19 @@ impl Secrets {
 
     /// The value under `key`, which must not be empty.
     pub fn value(&mut self, namespace: &str, name: &str, key: &str) -> Result<Vec<u8>, Unusable> {
+        let value: Vec<u8> = self.value_or_empty(namespace, name, key)?;
+        if value.is_empty() {
+            return Err(Unusable::Because(format!("Secret {namespace}/{name} has no {key:?}")));
+        }
+        Ok(value)
+    }
+
+    pub fn value_or_empty(
+        &mut self,
+        namespace: &str,
+        name: &str,
+        key: &str,
+    ) -> Result<Vec<u8>, Unusable> {
         let because =
             |problem: &str| Unusable::Because(format!("Secret {namespace}/{name} {problem}"));
         if !is_dns_subdomain(namespace) || !is_dns_subdomain(name) {
@@ -78,8 +91,7 @@ impl Secrets {
         let contents = followed.mirror.read();
         match (contents.objects.values().next(), &contents.progress.problem) {
             (Some(data), _) => {
-                let value = data.get(key).filter(|value| !value.is_empty());
-                value.cloned().ok_or_else(|| because(&format!("has no {key:?}")))
+                data.get(key).cloned().ok_or_else(|| because(&format!("has no {key:?}")))
             }
             (None, _) if contents.progress.is_listed => Err(because("does not exist")),
             (None, Some(problem)) => {

@@ -1,8 +1,6 @@
 //! Credentials from a Secret. Whoever can write that Secret must not be able to run a program
 //! here, or to have one of our files sent to a server.
 
-use std::path::Path;
-
 use anyhow::{Context, bail, ensure};
 
 use super::secrets::{Secrets, Unusable};
@@ -65,8 +63,7 @@ impl ExecPolicy {
         {
             bail!("{field} is refused, because it names a file; use inline credentials");
         }
-        let access: Access =
-            kubeconfig::resolve(&config, context, Path::new(""), &mut Files::default())?;
+        let access: Access = kubeconfig::resolve(&config, context, &mut Files::default())?;
         access.exec.iter().try_for_each(|plugin| self.check(plugin))?;
         Ok(access)
     }

@@ -1,4 +1,4 @@
-//! Tells whether two members are one cluster.
+//! What hints that two members are one cluster.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -8,15 +8,7 @@ pub struct Identity {
     /// The UID of its `kube-system` namespace, where that can be read.
     pub uid: Option<u64>,
     pub address: Option<u64>,
-}
-
-impl Identity {
-    pub fn is_same(self, other: Self) -> bool {
-        match (self.uid, other.uid) {
-            (Some(own), Some(other)) => own == other,
-            _ => self.address.is_some() && self.address == other.address,
-        }
-    }
+    pub credentials: u64,
 }
 
 pub fn hash(value: impl Hash) -> u64 {

@@ -1,6 +1,7 @@
 //! The names and labels of a member's pods or nodes. It knows nothing of the network: a watch
 //! writes to it, and queries only look things up.
 
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,14 +14,17 @@ use crate::model::query::{Kind, Pick, Query};
 
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
 
-/// How far the index can be trusted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How far the index can be trusted, the least first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Coverage {
+    /// No list has ended yet.
     #[default]
     Unknown,
-    Live,
+    /// Every list so far has failed.
+    Unreadable,
     /// It was right once, and its watch has broken since.
     Stale,
+    Live,
 }
 
 /// What the index knows about one query.
@@ -38,6 +42,8 @@ struct Namespace {
     objects: HashMap<Box<str>, Labels>,
     /// Each distinct label set, with the number of objects that share it.
     groups: HashMap<Labels, usize>,
+    /// The sum of its objects' marks.
+    marks: u64,
 }
 
 impl Namespace {
@@ -62,6 +68,18 @@ impl Namespace {
     }
 }
 
+/// Equal for two indexes that hold the very same objects, and zero for none.
+#[derive(Clone, Copy, Debug)]
+pub struct Fingerprint {
+    pub sum: u64,
+    pub is_live: bool,
+}
+
+/// A deletion names the UID again, so a sum of these needs no UID to be kept.
+fn mark(name: &str, uid: &str) -> u64 {
+    foldhash::quality::FixedState::default().hash_one((name, uid))
+}
+
 /// Objects by namespace and name. Nodes live in the namespace with the empty name.
 #[derive(Debug, Default)]
 pub struct Objects {
@@ -77,7 +95,7 @@ impl Objects {
         }
     }
 
-    pub fn insert(&mut self, namespace: &str, name: &str, labels: Labels) {
+    pub fn insert(&mut self, namespace: &str, name: &str, uid: &str, labels: Labels) {
         let space: &mut Namespace = match self.namespaces.get_mut(namespace) {
             Some(space) => space,
             None => self.namespaces.entry(namespace.into()).or_default(),
@@ -87,14 +105,18 @@ impl Objects {
         *group.or_default() += 1;
         match space.objects.insert(name.into(), shared) {
             Some(old) => space.release(&old),
-            None => self.total += 1,
+            None => {
+                space.marks = space.marks.wrapping_add(mark(name, uid));
+                self.total += 1;
+            }
         }
     }
 
-    fn remove(&mut self, namespace: &str, name: &str) {
+    fn remove(&mut self, namespace: &str, name: &str, uid: &str) {
         let Some(space) = self.namespaces.get_mut(namespace) else { return };
         let Some(labels) = space.objects.remove(name) else { return };
         space.release(&labels);
+        space.marks = space.marks.wrapping_sub(mark(name, uid));
         self.total -= 1;
         if space.objects.is_empty() {
             self.namespaces.remove(namespace);
@@ -163,6 +185,8 @@ pub struct Index {
 pub struct Indexes {
     pub pods: Index,
     pub nodes: Index,
+    /// Notified to have a member that is watched lazily watched whole.
+    pub is_wanted_whole: Notify,
 }
 
 impl Indexes {
@@ -183,7 +207,7 @@ impl Index {
     /// `None` unless the whole cluster has been listed.
     pub fn total(&self) -> Option<usize> {
         let state = self.state.read();
-        (state.cluster != Coverage::Unknown).then_some(state.objects.total)
+        (state.cluster >= Coverage::Stale).then_some(state.objects.total)
     }
 
     /// Where namespaces are watched one by one, this also starts or prolongs that watch.
@@ -223,8 +247,20 @@ impl Index {
     /// False only if the index knows, or last knew, the namespace to be empty.
     pub fn may_have_objects_in(&self, namespace: &str) -> bool {
         let state = self.state.read();
-        state.coverage(Some(namespace)) == Coverage::Unknown
+        state.coverage(Some(namespace)) < Coverage::Stale
             || state.objects.namespaces.contains_key(namespace)
+    }
+
+    /// `None` unless that part has been listed.
+    pub fn fingerprint(&self, namespace: Option<&str>) -> Option<Fingerprint> {
+        let state = self.state.read();
+        let (coverage, spaces) = (state.coverage(namespace), &state.objects.namespaces);
+        let sum: u64 = match namespace {
+            Some(name) => spaces.get(name).map_or(0, |space| space.marks),
+            None => spaces.values().fold(0, |sum, space| sum.wrapping_add(space.marks)),
+        };
+        (coverage >= Coverage::Stale)
+            .then_some(Fingerprint { sum, is_live: coverage == Coverage::Live })
     }
 
     pub fn read<R>(&self, read: impl FnOnce(&Objects) -> R) -> R {
@@ -303,13 +339,13 @@ impl Index {
         drop(state);
     }
 
-    pub fn insert(&self, namespace: &str, name: &str, labels: Labels) {
-        self.state.write().objects.insert(namespace, name, labels);
+    pub fn insert(&self, namespace: &str, name: &str, uid: &str, labels: Labels) {
+        self.state.write().objects.insert(namespace, name, uid, labels);
     }
 
-    pub fn remove(&self, namespace: &str, name: &str, now: Instant) {
+    pub fn remove(&self, namespace: &str, name: &str, uid: &str, now: Instant) {
         let mut state = self.state.write();
-        state.objects.remove(namespace, name);
+        state.objects.remove(namespace, name, uid);
         state.deleted.entry(namespace.into()).or_default().insert(name.into(), now);
     }
 
@@ -330,8 +366,9 @@ impl Index {
     pub fn mark_stale(&self, scope: Option<&str>) {
         let mut state = self.state.write();
         state.is_settled = true;
-        if let Some(coverage @ Coverage::Live) = state.coverage_mut(scope) {
-            *coverage = Coverage::Stale;
+        if let Some(coverage) = state.coverage_mut(scope) {
+            *coverage =
+                if *coverage >= Coverage::Stale { Coverage::Stale } else { Coverage::Unreadable };
         }
     }
 
@@ -361,7 +398,7 @@ impl Index {
                 state.by_namespace.as_mut().map(|watched| watched.remove(namespace));
                 state.objects.take_namespace(namespace);
                 // What is left of a cluster-wide list now has a hole in it.
-                state.cluster = Coverage::Unknown;
+                state.cluster = state.cluster.min(Coverage::Unreadable);
             }
             None => {}
         }
@@ -383,9 +420,9 @@ mod tests {
         let web = Pick::Matching("app=web".parse().unwrap());
         index.replace(None, Objects::default(), now);
         for name in ["a", "b", "c"] {
-            index.insert("n", name, app("web"));
+            index.insert("n", name, "", app("web"));
         }
-        index.insert("n", "b", app("db"));
+        index.insert("n", "b", "", app("db"));
         assert_eq!(index.census(Some("n"), &web, now).matching, 2);
 
         let kept = |sent_at: Instant| {
@@ -395,7 +432,7 @@ mod tests {
         };
         let later = now + Duration::from_secs(1);
         assert_eq!(kept(now), ["a", "c", "unseen"]);
-        index.remove("n", "a", now);
+        index.remove("n", "a", "", now);
         assert_eq!(kept(now), ["c", "unseen"], "a pod that is not indexed yet is no deleted one");
         assert_eq!(kept(later), ["c", "unseen"], "an adapter may lag");
         index.mark_stale(None);
@@ -415,7 +452,7 @@ mod tests {
         assert_eq!(index.next_unwatched().await, "n");
         assert!(tokio::time::timeout(idle / 9, index.next_unwatched()).await.is_err());
         let mut listed = Objects::default();
-        listed.insert("n", "a", app("web"));
+        listed.insert("n", "a", "", app("web"));
         index.replace(Some("n"), listed, Instant::now());
         for _ in 0..2 {
             assert_eq!((census().coverage, census().matching), (Coverage::Live, 1));

@@ -18,8 +18,9 @@ pub enum Failure {
     Timeout,
     #[error("HTTP 429, asked to wait {}s", .0.as_secs())]
     Throttled(Duration),
-    #[error("HTTP {0}, a redirect, which is never followed")]
-    Redirect(u16),
+    /// The location is not shown, since it can hold a credential.
+    #[error("HTTP {code}, a redirect, which is not followed")]
+    Redirect { code: u16, location: String },
     #[error("HTTP {code}{}{message}", if message.is_empty() { "" } else { ": " })]
     Status { code: u16, message: String },
     #[error("reply larger than {} MiB", .0 >> 20)]

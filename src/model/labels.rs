@@ -60,6 +60,13 @@ impl Labels {
         self.iter().find(|(candidate, _)| *candidate == key).map(|(_, value)| value)
     }
 
+    pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Self {
+        if !self.iter().any(|(key, _)| is_dropped(key)) {
+            return self.clone();
+        }
+        Self::new(self.iter().filter(|(key, _)| !is_dropped(key))).unwrap_or_default()
+    }
+
     /// False only if it lacks one of the labels that `bits` was made from.
     pub fn may_have(&self, bits: u64) -> bool {
         self.bits & bits == bits

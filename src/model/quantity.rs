@@ -45,9 +45,13 @@ impl Quantity {
         self.nanos
     }
 
-    /// Adapters written in Go turn a NaN into the smallest 64-bit count of thousandths.
+    /// Go turns a NaN or an infinity into the least 64-bit integer, or on arm64 into the greatest.
+    /// Adapters pass that on, as thousandths or as units.
     pub fn is_adapter_nan(self) -> bool {
-        self.nanos == i128::from(i64::MIN) * 1_000_000
+        let is_extreme = |step: i128| {
+            [i64::MIN, i64::MAX].iter().any(|end| self.nanos == i128::from(*end) * step)
+        };
+        is_extreme(1_000_000) || is_extreme(1_000_000_000)
     }
 
     /// The sum keeps the left operand's format unless that operand is zero, as in Kubernetes.
@@ -213,7 +217,10 @@ mod tests {
         assert_eq!(quantity("1000E").to_string(), "1e21");
         assert_eq!("1e30".parse::<Quantity>().unwrap_err(), QuantityError::OutOfRange);
         assert!(quantity("1e29").checked_add(quantity("1e29")).is_err());
-        assert!(quantity("-9223372036854775808m").is_adapter_nan());
+        for text in ["-9223372036854775808m", "9223372036854775807m", "9223372036854775807"] {
+            assert!(quantity(text).is_adapter_nan(), "{text}");
+        }
+        assert!(!quantity("9223372036854775806m").is_adapter_nan());
     }
 
     proptest! {

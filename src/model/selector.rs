@@ -99,8 +99,8 @@ impl ClusterFilter {
         self
     }
 
-    pub fn only(member: &str) -> Self {
-        Self(vec![Test::In(vec![member.to_owned()])])
+    pub fn only<'a>(members: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(vec![Test::In(members.into_iter().map(str::to_owned).collect())])
     }
 }
 

@@ -36,6 +36,61 @@ pub fn yaml_problem(error: &serde_saphyr::Error) -> String {
     )
 }
 
+/// The same for a file that holds credentials: nothing of the file's own text is quoted.
+pub fn yaml_problem_unquoted(error: &serde_saphyr::Error) -> String {
+    use serde_saphyr::{Error, ExternalMessageSource};
+    /// The keys that a careless merge of two kubeconfigs repeats.
+    const PLAIN_KEYS: &str = "apiVersion kind clusters contexts users current-context preferences name cluster context user namespace server token";
+    let cause: String = match error.without_snippet() {
+        // The words of these are the parser's own.
+        Error::Eof { .. }
+        | Error::Unexpected { .. }
+        | Error::InvalidScalar { .. }
+        | Error::NullIntoString { .. }
+        | Error::SerdeMissingField { .. } => return yaml_problem(error),
+        Error::ExternalMessage { source, .. }
+            if matches!(**source, ExternalMessageSource::Parser(_)) =>
+        {
+            return yaml_problem(error);
+        }
+        Error::UnknownAnchor { .. } => "a value starts with *, and names no anchor".to_owned(),
+        Error::MultipleDocuments { .. } => "it holds several YAML documents".to_owned(),
+        Error::DuplicateMappingKey { key: Some(key), .. }
+            if PLAIN_KEYS.split(' ').any(|plain| plain == key) =>
+        {
+            format!("the key {key} appears twice")
+        }
+        Error::DuplicateMappingKey { .. } => "a key appears twice".to_owned(),
+        Error::SerdeInvalidType { expected, .. } | Error::SerdeInvalidValue { expected, .. } => {
+            format!("expected {expected}")
+        }
+        Error::SerdeUnknownVariant { expected, .. } => {
+            format!("expected {}", expected.join(" or "))
+        }
+        _ => "a value is of the wrong kind".to_owned(),
+    };
+    match error.location() {
+        Some(at) => format!("{cause} at line {}, column {}", at.line(), at.column()),
+        None => cause,
+    }
+}
+
+/// Up to five of `known` that `wanted` may be a slip or a part of, the likeliest first.
+pub fn near_matches<'a>(wanted: &str, known: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let wanted: String = wanted.to_lowercase();
+    let mut near: Vec<(usize, &str)> = known
+        .filter_map(|name| {
+            let plain: String = name.to_lowercase();
+            let distance: usize = strsim::osa_distance(&wanted, &plain);
+            (distance <= 1 + wanted.len() / 4 || plain.contains(&wanted) || wanted.contains(&plain))
+                .then_some((distance, name))
+        })
+        .collect();
+    near.sort_unstable();
+    near.dedup();
+    near.into_iter().take(5).map(|(_, name)| name).collect()
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -63,6 +118,16 @@ mod tests {
         assert_eq!(url_escaped("a/b?c=d e").to_string(), "a%2Fb%3Fc%3Dd%20e");
         assert_eq!(printable("a\r\nb\x1b[2Jcdef", 9), "a  b?[2Jc...");
         assert!(!is_path_segment("..") && !is_path_segment("a/b") && is_path_segment("a:b|c"));
+    }
+
+    #[test]
+    fn slips_and_parts_are_near() {
+        let near = |wanted| {
+            near_matches(wanted, ["admin@us", "admin@eu", "arn:aws:eks:cluster/Prod"].into_iter())
+        };
+        assert_eq!(near("admin@uss"), ["admin@us", "admin@eu"]);
+        assert_eq!(near("prod"), ["arn:aws:eks:cluster/Prod"]);
+        assert!(near("staging").is_empty());
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod bypass;
 pub mod decode;
+mod denial;
 mod path;
 
 use std::sync::Arc;
@@ -121,7 +122,8 @@ impl Adapter {
     }
 
     fn read_refusal(&self, query: &Query, failure: Failure) -> Fetched {
-        if !failure.has_code(404) {
+        let is_usage: bool = query.api() == Api::Resource;
+        if !(if is_usage { failure.has_code(404) } else { denial::is_denial(&failure) }) {
             return Err(failure);
         }
         // The API may have been removed, or a metric may have gained a spelling.

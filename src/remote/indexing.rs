@@ -27,7 +27,12 @@ impl Sink for IndexSink<'_> {
     const ACCEPT: [&'static str; 2] = [METADATA_LIST, METADATA];
 
     fn add(draft: &mut Objects, Object { metadata, .. }: Object<'_>) {
-        draft.insert(&metadata.namespace, &metadata.name, metadata.labels.unwrap_or_default());
+        draft.insert(
+            &metadata.namespace,
+            &metadata.name,
+            &metadata.uid,
+            metadata.labels.unwrap_or_default(),
+        );
     }
 
     fn replace(&self, draft: Objects) {
@@ -35,11 +40,16 @@ impl Sink for IndexSink<'_> {
     }
 
     fn put(&self, Object { metadata, .. }: Object<'_>) {
-        self.index.insert(&metadata.namespace, &metadata.name, metadata.labels.unwrap_or_default());
+        self.index.insert(
+            &metadata.namespace,
+            &metadata.name,
+            &metadata.uid,
+            metadata.labels.unwrap_or_default(),
+        );
     }
 
-    fn remove(&self, namespace: &str, name: &str) {
-        self.index.remove(namespace, name, Instant::now());
+    fn remove(&self, Object { metadata, .. }: Object<'_>) {
+        self.index.remove(&metadata.namespace, &metadata.name, &metadata.uid, Instant::now());
     }
 
     fn mark_live(&self) {
@@ -71,12 +81,18 @@ fn watcher<'a>(
 pub fn start(connection: &Arc<Connection>, member: &Member) {
     let shared = || (connection.clone(), member.indexes.clone());
     for kind in [Kind::Pod, Kind::Node] {
-        if member.scope.is_lazy {
-            member.indexes.of(kind).watch_by_namespace();
-            continue;
+        let ((connection, indexes), is_lazy) = (shared(), member.scope.is_lazy);
+        if is_lazy {
+            indexes.of(kind).watch_by_namespace();
         }
-        let (connection, indexes) = shared();
-        member.context.spawn(async move { watcher(&connection, &indexes, kind, None).run().await });
+        member.context.spawn(async move {
+            match (is_lazy, kind) {
+                (true, Kind::Pod) => indexes.is_wanted_whole.notified().await,
+                (true, Kind::Node) => return,
+                (false, _) => {}
+            }
+            watcher(&connection, &indexes, kind, None).run().await;
+        });
     }
     let (connection, indexes) = shared();
     member.context.spawn(async move {

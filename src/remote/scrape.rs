@@ -4,6 +4,7 @@ mod endpoint;
 pub mod families;
 pub mod kubelet;
 mod pods;
+mod steadiness;
 mod tables;
 mod targets;
 mod usage;

@@ -55,7 +55,7 @@ pub trait Sink: Send + Sync {
     fn add(draft: &mut Self::Draft, object: Object<'_>);
     fn replace(&self, draft: Self::Draft);
     fn put(&self, object: Object<'_>);
-    fn remove(&self, namespace: &str, name: &str);
+    fn remove(&self, object: Object<'_>);
     fn mark_live(&self);
     /// The next watch is waiting in the server's queue, so events are late but none is lost.
     fn mark_late(&self) {}
@@ -261,7 +261,12 @@ impl<'a, S: Sink> Watcher<'a, S> {
             let limits = Limits { silence: LONGEST_QUEUE, ..self.connection.limits() };
             client.open(&path, S::ACCEPT[1], limits).await
         };
-        let mut body = if_slow(opening, LATE, || self.sink.mark_late()).await?;
+        let mut body = if_slow(opening, LATE, || {
+            if !self.is_listing() {
+                self.sink.mark_late()
+            }
+        })
+        .await?;
         // The server's own count begins when the request leaves its queue.
         let deadline: Instant = Instant::now() + Duration::from_secs(seconds) + OVERDUE;
         if !self.is_listing() {
@@ -315,9 +320,7 @@ impl<'a, S: Sink> Watcher<'a, S> {
                 return Err(Failure::TooLarge(MAX_BACKLOG_BYTES));
             }
             (Some(backlog), _) => backlog.extend_from_slice(line),
-            (None, "DELETED") => {
-                self.sink.remove(&object.metadata.namespace, &object.metadata.name)
-            }
+            (None, "DELETED") => self.sink.remove(object),
             (None, "BOOKMARK") => {}
             (None, _) => self.sink.put(object),
         }

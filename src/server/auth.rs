@@ -10,8 +10,8 @@ pub(super) mod user;
 
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{Digest, SHA256, digest};
 use http::{HeaderMap, StatusCode, header};
-use ring::digest::{Digest, SHA256, digest};
 use tokio::sync::watch;
 
 use super::request::{RequestInfo, Target};

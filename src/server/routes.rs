@@ -29,12 +29,18 @@ pub fn all(is_standalone: bool) -> Router<Arc<App>> {
         .route("/livez", get(health::live))
         .route("/readyz", get(health::ready))
         .route("/version", get(health::version))
+        .route("/version/", get(health::version))
         .route("/openapi/v2", get(openapi::v2))
         .route("/openapi/v3", get(openapi::v3_index))
         .route("/openapi/v3/apis/{group}/{version}", get(openapi::v3))
         .fallback(api);
     if is_standalone {
-        router.route("/api", get(core::versions)).route("/api/v1", get(core::resources))
+        // Python's client ends these with a slash.
+        ["", "/"].into_iter().fold(router, |router, end| {
+            router
+                .route(&format!("/api{end}"), get(core::versions))
+                .route(&format!("/api/v1{end}"), get(core::resources))
+        })
     } else {
         router
     }

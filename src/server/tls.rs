@@ -52,7 +52,7 @@ pub fn server_config(
         provider.kx_groups.retain(|group| options.curves.contains(&u16::from(group.name())));
         ensure!(
             !provider.kx_groups.is_empty(),
-            "--tls-curve-preferences: only 23, 24 and 29 are supported"
+            "--tls-curve-preferences: only 23, 24, 29 and 4588 are supported"
         );
     }
     let versions = if only_tls13 { &[&rustls::version::TLS13][..] } else { rustls::ALL_VERSIONS };

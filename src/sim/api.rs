@@ -11,6 +11,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
+use super::adapter::Adapter;
 use super::fault::is_metrics_request;
 use super::reply::{Asked, json, status};
 use super::shared::Shared;
@@ -23,6 +24,10 @@ const WHOLE_LIST: &str = "/apis/metrics.k8s.io/v1beta1/pods?";
 const KEPT_REQUESTS: usize = 256;
 
 pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
+    let credentials = request.headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
+    let routed: Option<Arc<Shared>> =
+        credentials.and_then(|it| shared.routes.lock().get(it).cloned());
+    let shared: Arc<Shared> = routed.unwrap_or(shared);
     let path: String = percent_decode_str(request.uri.path()).decode_utf8_lossy().into_owned();
     let query: &str = request.uri.query().unwrap_or_default();
     let target: String = format!("{path}?{}", percent_decode_str(query).decode_utf8_lossy());
@@ -199,6 +204,7 @@ fn resources(world: &World, api: Option<Api>, version: &str) -> Value {
             [Kind::Pod, Kind::Node]
                 .map(|kind| (kind.resource().to_owned(), kind == Kind::Pod, kind.metrics_kind())),
         ),
+        Some(_) if world.adapter == Adapter::RestartedPrometheus => {}
         Some(Api::Custom) => {
             for kind in [Kind::Pod, Kind::Node] {
                 // A sample of the workloads is enough, and keeps discovery cheap in a large world.
@@ -216,7 +222,7 @@ fn resources(world: &World, api: Option<Api>, version: &str) -> Value {
                 (format!("{}/{}", key[1], key[3]), !key[0].is_empty(), "MetricValueList")
             }));
         }
-        Some(Api::External) if world.hides_external_names => {
+        Some(Api::External) if world.hides_external_names || world.adapter.hides_names() => {
             entries.extend([("externalmetrics".to_owned(), true, "ExternalMetricValueList")])
         }
         Some(Api::External) => entries.extend(

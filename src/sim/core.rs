@@ -1,6 +1,7 @@
 //! Lists and watches of a simulated member's pods and nodes.
 
 use std::borrow::Cow;
+use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ const SCRAPE_ANNOTATIONS: &str =
 const NODE_STATUS: &str = r#","status":{"capacity":{"cpu":"4","memory":"16Gi"},"allocatable":{"cpu":"4","memory":"16Gi"}}}"#;
 
 fn object(
+    world: &World,
     asked: &Asked,
     kind: Kind,
     (namespace, name, workload): (&str, &str, &Workload),
@@ -43,12 +45,14 @@ fn object(
         Kind::Pod => ("v1", "Pod", &POD_BULK[1]),
         Kind::Node => ("v1", "Node", NODE_STATUS),
     };
+    let uid: u64 =
+        foldhash::quality::FixedState::with_seed(world.salt).hash_one((namespace, name)) >> 1;
     let (annotations, tail): (&str, Cow<'_, str>) = match &workload.node {
         Some(node) => (SCRAPE_ANNOTATIONS, tail.replace("node-0", node).into()),
         None => ("", tail.into()),
     };
     format!(
-        r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{{annotations}"name":"{name}","namespace":"{namespace}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,
+        r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{{annotations}"name":"{name}","namespace":"{namespace}","uid":"{uid:016x}-{uid:019}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,
         serde_json::to_string(&workload.labels).unwrap_or_default(),
         if kind == Kind::Pod { POD_BULK[0].as_str() } else { "}" },
     )
@@ -80,7 +84,7 @@ pub fn list(world: &World, asked: &Asked, kind: Kind, namespace: Option<&str>) -
         _ => String::new(),
     };
     let items: Vec<String> =
-        page.into_iter().map(|entry| object(asked, kind, entry, version)).collect();
+        page.into_iter().map(|entry| object(world, asked, kind, entry, version)).collect();
     let kind_name: &str = if kind == Kind::Pod { "PodList" } else { "NodeList" };
     let head: String = format!(
         r#""kind":"{kind_name}","apiVersion":"v1","metadata":{{"resourceVersion":"{version}","continue":"{next}"}}"#
@@ -161,8 +165,13 @@ fn events_after(
         .range(first..)
         .filter(|event| event.kind == kind && namespace.is_none_or(|name| name == event.namespace));
     let lines = wanted.map(|event| {
-        let object: String =
-            object(asked, kind, (&event.namespace, &event.name, &event.workload), event.version);
+        let object: String = object(
+            world,
+            asked,
+            kind,
+            (&event.namespace, &event.name, &event.workload),
+            event.version,
+        );
         format!("{{\"type\":\"{}\",\"object\":{object}}}\n", event.change)
     });
     Some(lines.collect())

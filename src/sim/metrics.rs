@@ -6,6 +6,7 @@ use axum::response::Response;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::adapter::Adapter;
 use super::reply::{Asked, json, status};
 use super::world::{Workload, World};
 use crate::model::labels::Labels;
@@ -141,6 +142,9 @@ pub fn custom(
     version: &str,
     [namespace, resource, name, metric]: [&str; 4],
 ) -> Response {
+    if let Some(refusal) = world.adapter.refuse_custom(resource) {
+        return refusal;
+    }
     let Ok(series_selector) = asked.parameter("metricLabelSelector").parse::<Selector>() else {
         return status(500, "bad selector");
     };
@@ -206,10 +210,14 @@ pub fn external(world: &World, asked: &Asked, namespace: &str, metric: &str) -> 
         .iter()
         .filter(|series| series.key == format!("{namespace}/{metric}"))
         .collect();
-    if known.is_empty() {
-        return status(404, "no such metric");
+    let matching = || known.iter().filter(|series| asked.selector.matches(&series.labels));
+    if let Some(refusal) =
+        world.adapter.refuse_external(asked, metric, !known.is_empty(), matching().count() > 0)
+    {
+        return refusal;
     }
-    let items = known.iter().filter(|series| asked.selector.matches(&series.labels)).map(|series| {
+    let metric: &str = if world.adapter == Adapter::NamelessPrometheus { "" } else { metric };
+    let items = matching().map(|series| {
         json!({"metricName": metric, "metricLabels": series.labels, "timestamp": now().to_string(), "value": format!("{}m", series.thousandths)})
     });
     let items: Vec<Value> = items.collect();

@@ -1,5 +1,7 @@
 //! What a simulated member's tasks share.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -18,6 +20,8 @@ pub struct Shared {
     pub requests: AtomicU64,
     pub bytes_sent: AtomicU64,
     pub connections: AtomicU64,
+    /// The other clusters behind this address, by `Authorization` header.
+    pub routes: Mutex<HashMap<String, Arc<Shared>>>,
     pub round_trip: Duration,
     /// How often the world has been opened for changes.
     pub edits: AtomicU64,

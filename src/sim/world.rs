@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tokio::sync::watch;
 
+use super::adapter::Adapter;
 use crate::model::labels::Labels;
 use crate::model::query::Kind;
 
@@ -78,7 +79,10 @@ pub struct World {
     pub allowed_namespaces: Option<Vec<String>>,
     /// Lists only a placeholder among its external metrics, as KEDA does.
     pub hides_external_names: bool,
+    pub adapter: Adapter,
     pub series: Vec<SimSeries>,
+    /// Makes the UIDs of its objects its own.
+    pub(super) salt: u64,
     /// By kind, namespace and name. Nodes are in the namespace with the empty name.
     pub(super) workloads: [BTreeMap<String, BTreeMap<String, Workload>>; 2],
     pub(super) events: VecDeque<Event>,
@@ -99,6 +103,8 @@ impl Default for World {
             ],
             allowed_namespaces: None,
             hides_external_names: false,
+            adapter: Adapter::default(),
+            salt: fastrand::u64(..),
             series: Vec::new(),
             workloads: Default::default(),
             events: VecDeque::new(),

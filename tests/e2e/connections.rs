@@ -1,6 +1,7 @@
 //! Reaching members: proxies, changing credentials, kubeconfig files and exec plugins.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 use std::sync::Arc;
 
 use fleet_metrics::client::access::Access;
@@ -13,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::cluster::{Cluster, real_cluster_turn};
-use crate::harness::process::Folder;
+use crate::harness::process::{BINARY, Folder, run};
 use crate::harness::server::Server;
 use crate::harness::{METRICS, WEB_HITS, WEB_PODS, eventually, pair, shop, simulate};
 
@@ -215,4 +216,25 @@ async fn a_member_kubeconfig_runs_plugins_and_is_reread() {
     server.process.logs("keeping the last good member kubeconfig").await;
     assert_eq!(server.brief(WEB_HITS).await, "web=60");
     assert!(!server.process.log().contains("hunter2"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_proxy_variables_apply_where_a_cluster_names_no_proxy() {
+    let ([a, _], folder) = (pair(), Folder::default());
+    let (port, heard) = start_proxy("http", &Authority::new("proxy").unwrap(), &a).await;
+    let mut config: Value = serde_json::from_str(&sim::kubeconfig([&a])).unwrap();
+    // The name is never looked up: it goes to the proxy, which is on loopback.
+    config["clusters"][0]["cluster"]["server"] = "https://a.invalid:6443".into();
+    config["clusters"][0]["cluster"]["tls-server-name"] = "localhost".into();
+    let mut top = Command::new(BINARY);
+    top.args([
+        "top",
+        "nodes",
+        "--member-timeout=30s",
+        "--member-kubeconfig",
+        &folder.write("members", config.to_string()),
+    ]);
+    top.env("HTTPS_PROXY", format!("127.0.0.1:{port}")).env("NO_PROXY", ".a.invalid");
+    assert!(run(&mut top).await.unwrap().contains("node-a"));
+    assert!(heard.lock().starts_with("CONNECT a.invalid:6443"), "{}", heard.lock());
 }

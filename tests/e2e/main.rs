@@ -7,10 +7,12 @@
 )]
 
 mod access;
+mod adapters;
 mod admiralty;
 mod aggregator;
 mod apis;
 mod caching;
+mod certificates;
 mod chaos;
 mod command_line;
 mod connections;
@@ -20,6 +22,7 @@ mod harness;
 mod installing;
 mod inventories;
 mod joining;
+mod kubeconfigs;
 mod limits;
 mod merging;
 mod packaging;

@@ -2,9 +2,12 @@
 
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use axum::Router;
+use axum::response::{IntoResponse, Redirect};
+use axum::routing::get;
 use fleet_metrics::client::kubeconfig;
 use fleet_metrics::client::tls::certified_key;
 use fleet_metrics::pki::YEAR;
@@ -36,10 +39,10 @@ impl Edge {
     }
 
     /// Serves `page`, which is given the seconds since the start, and returns the port.
-    async fn serve(
+    async fn serve<Page: IntoResponse + Send + 'static>(
         &self,
         is_secure: bool,
-        page: impl Fn(f64) -> String + Clone + Send + Sync + 'static,
+        page: impl Fn(f64) -> Page + Clone + Send + Sync + 'static,
     ) -> u16 {
         let (socket, began) =
             (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Instant::now());
@@ -304,4 +307,73 @@ async fn only_what_is_asked_about_is_scraped_and_a_slow_node_costs_only_its_pods
     eventually("left out, with a warning", (vec![500, 60], true), millicores).await;
     members[1].recover();
     eventually("recovered", (vec![500, 500, 60], false), millicores).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pods_that_redirect_vanish_behind_a_sidecar_or_flip_give_no_wrong_number() {
+    let _turn = real_cluster_turn().await;
+    let (edge, folder) = (Edge::start().await, Folder::default());
+    let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    edge.add_pod("redirects", "web", socket.local_addr().unwrap().port(), &[]).await;
+    // Starlette builds the location from the Host header.
+    let with_slash = async |headers: http::HeaderMap| {
+        Redirect::temporary(&format!("http://{}/metrics/", headers["host"].to_str().unwrap()))
+    };
+    let router = Router::new()
+        .route("/metrics", get(with_slash))
+        .route("/metrics/", get(async || "busy 50\n"));
+    tokio::spawn(
+        Listener { router, tls: None, max_streams: 100, closing: Default::default() }.serve(socket),
+    );
+    let is_well = Arc::new(AtomicBool::new(true));
+    let is_up = is_well.clone();
+    let merged = move |_| {
+        if is_up.load(Ordering::Relaxed) { "envoy_live 1\nbusy 50\n" } else { "envoy_live 1\n" }
+    };
+    edge.add_pod("merges", "web", edge.serve(false, merged).await, &[]).await;
+    let (has_one_worker, scrapes) = (is_well.clone(), Arc::new(AtomicU64::new(0)));
+    let workers = move |seconds: f64| {
+        let is_other: bool = scrapes.fetch_add(1, Ordering::Relaxed) % 2 == 1
+            && !has_one_worker.load(Ordering::Relaxed);
+        format!("jobs_total {}\n", seconds + if is_other { 0.0 } else { 90_000.0 })
+    };
+    edge.add_pod("flips", "other", edge.serve(false, workers).await, &[]).await;
+    edge.add_pod(
+        "leaves",
+        "other",
+        edge.serve(false, |_| Redirect::temporary("/../../../../secrets")).await,
+        &[],
+    )
+    .await;
+    edge.set_endpoints(&[("redirects", true), ("merges", true)]).await;
+    folder.write("members", kubeconfig::render([("edge", &edge.cluster.admin.access)]));
+    let server =
+        Server::standalone_in(folder, "--scrape-pods --scrape-interval=1s --max-age=0").await;
+    let (busy, rate) = (
+        format!("{CUSTOM}/namespaces/shop/services/web/busy"),
+        format!("{CUSTOM}/namespaces/shop/pods/flips/jobs_per_second"),
+    );
+    let says = async |path: &str, text: &str| {
+        eventually(text, true, async || server.get(path).await.text().contains(text)).await
+    };
+    server.settles(&busy, "web=100").await;
+    says(&rate, "MetricValueList").await;
+    says(
+        &format!("{CUSTOM}/namespaces/shop/pods/leaves/busy"),
+        "a redirect, which is not followed",
+    )
+    .await;
+
+    is_well.store(false, Ordering::Relaxed);
+    says(&busy, "pod merges: it has stopped serving this metric").await;
+    assert_eq!(server.brief(&busy).await, "503");
+    says(&rate, "its counter flips").await;
+    for _ in 0..40 {
+        assert_eq!(server.brief(&rate).await, "503");
+        crate::harness::pause(100).await;
+    }
+    is_well.store(true, Ordering::Relaxed);
+    server.settles(&busy, "web=100").await;
+    says(&rate, "MetricValueList").await;
+    assert!(server.get(&rate).await.numbers()[0] < 100.0);
 }

@@ -95,7 +95,7 @@ impl World {
         }
         let mut listed = Objects::default();
         for ((namespace, name), labels) in cluster.pods.lock().iter() {
-            listed.insert(namespace, name, labels.clone());
+            listed.insert(namespace, name, "", labels.clone());
         }
         member.indexes.pods.replace(None, listed, Instant::now());
     }
@@ -114,8 +114,8 @@ impl World {
         tokio::spawn(async move {
             sleep(lag).await;
             match exists {
-                true => indexes.pods.insert(pod.namespace, &pod.name, pod.labels),
-                false => indexes.pods.remove(pod.namespace, &pod.name, Instant::now()),
+                true => indexes.pods.insert(pod.namespace, &pod.name, "", pod.labels),
+                false => indexes.pods.remove(pod.namespace, &pod.name, "", Instant::now()),
             }
         });
     }

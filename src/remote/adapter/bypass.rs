@@ -96,6 +96,7 @@ async fn locate(
         ca_bundle: server.ca_bundle.clone().or(own.ca_bundle.clone()),
         skip_verification: server.skip_verification,
         proxy_url: None,
+        is_direct: true,
         ..own
     };
     Ok(Some(Client::new(Ok(&access))))

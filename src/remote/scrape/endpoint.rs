@@ -30,24 +30,54 @@ pub fn scrape_path(
             Some("https") => "https:",
             Some(_) => return Err("prometheus.io/scheme must be http or https"),
         };
-        let path: &str = annotation("path").unwrap_or("/metrics");
-        let segments = path.split('/').filter(|segment| !segment.is_empty());
-        let is_plain = |segment: &str| {
-            is_path_segment(segment)
-                && segment.bytes().all(|byte| byte.is_ascii_graphic() && !b"\\?#".contains(&byte))
-        };
-        if path.len() > MAX_PATH_BYTES || !segments.clone().chain([namespace, name]).all(is_plain) {
-            return Err("prometheus.io/path must be a plain path, without .., %, ? or #");
-        }
-        let inner: String = segments.map(|segment| format!("/{}", url_escaped(segment))).collect();
-        let end: &str = if path.ends_with('/') { "/" } else { "" };
-        Ok(format!(
-            "/api/v1/namespaces/{}/pods/{scheme}{}:{port}/proxy{inner}{end}",
+        let proxy: String = format!(
+            "/api/v1/namespaces/{}/pods/{scheme}{}:{port}/proxy",
             url_escaped(namespace),
             url_escaped(name)
-        ))
+        );
+        let inner = plain_path(annotation("path").unwrap_or("/metrics"))
+            .filter(|_| is_plain(namespace) && is_plain(name));
+        Ok(proxy
+            + &inner.ok_or("prometheus.io/path must be a plain path, without .., %, ? or #")?)
     };
     Some(build())
+}
+
+fn is_plain(segment: &str) -> bool {
+    is_path_segment(segment)
+        && segment.bytes().all(|byte| byte.is_ascii_graphic() && !b"\\?#".contains(&byte))
+}
+
+/// `path` with a leading slash and escaped, unless it could lead anywhere but down.
+fn plain_path(path: &str) -> Option<String> {
+    let segments = path.split('/').filter(|segment| !segment.is_empty());
+    let inner: String =
+        segments.clone().map(|segment| format!("/{}", url_escaped(segment))).collect();
+    let end: &str = if path.ends_with('/') { "/" } else { "" };
+    (path.len() <= MAX_PATH_BYTES && segments.clone().all(is_plain)).then(|| inner + end)
+}
+
+/// The path that a pod's redirect from `current` leads to; `None` unless that is in the same pod.
+pub fn redirected(current: &str, location: &str) -> Option<String> {
+    // The proxy's own path has these segments: "", api, v1, namespaces, NS, pods, POD, proxy.
+    let length: usize =
+        current.split('/').take(8).map(|segment| segment.len() + 1).sum::<usize>() - 1;
+    let (proxy, inner) = current
+        .split_at_checked(length)
+        .filter(|(it, _)| it.contains("/pods/") && it.ends_with("/proxy"))?;
+    // The API server puts the proxy's path before the pod's own locations. Only the path is ever
+    // used, so a URL that lacks it is another host's.
+    let absolute: Option<&str> =
+        location.split_once("//").filter(|(scheme, _)| !scheme.contains('/')).map(|it| it.1);
+    let path: &str =
+        absolute.map_or(Some(location), |rest| rest.find('/').map(|start| &rest[start..]))?;
+    let wanted: String = match path.strip_prefix(proxy).filter(|rest| rest.starts_with('/')) {
+        Some(rest) => rest.to_owned(),
+        None if absolute.is_some() || path.is_empty() => return None,
+        None if path.starts_with('/') => path.to_owned(),
+        None => format!("{}/{path}", inner.rsplit_once('/').map_or("", |(folder, _)| folder)),
+    };
+    Some(format!("{proxy}{}", plain_path(&wanted)?))
 }
 
 #[cfg(test)]
@@ -83,12 +113,35 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_redirect_is_followed_only_inside_the_pod() {
+        let proxy = "/api/v1/namespaces/n/pods/p:80/proxy";
+        for (location, expected) in [
+            (&*format!("{proxy}/metrics/"), Some("/metrics/")),
+            (&format!("https://api.example{proxy}/metrics/"), Some("/metrics/")),
+            ("/metrics/", Some("/metrics/")),
+            ("other", Some("/a/other")),
+            ("/api/v1/secrets", Some("/api/v1/secrets")),
+            (&format!("{proxy}/../../q:80/proxy/metrics"), None),
+            ("https://login.example/metrics", None),
+            ("//login.example/metrics", None),
+            ("/login?next=1", None),
+            ("", None),
+        ] {
+            let followed = redirected(&format!("{proxy}/a/metrics"), location);
+            assert_eq!(followed, expected.map(|inner| format!("{proxy}{inner}")), "{location}");
+        }
+        assert_eq!(redirected("/api/v1/nodes/pods/proxy/metrics/resource", "/x"), None);
+    }
+
     proptest! {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_annotation_leaves_the_proxy_path(path in "(\\.|\\.\\.|/|%2[ef]|\\\\|[a?#;@: \n]){0,8}") {
-            if let Some(Ok(built)) = path_for(&[("path", &path)]) {
+        fn no_annotation_or_redirect_leaves_the_proxy_path(path in "(\\.|\\.\\.|/|%2[ef]|\\\\|[a?#;@: \n]){0,8}") {
+            let usual: String = path_for(&[]).unwrap().unwrap();
+            let followed = [path.clone(), usual.replace("metrics", &path)].map(|location| redirected(&usual, &location));
+            for built in followed.into_iter().flatten().chain(path_for(&[("path", &path)]).unwrap()) {
                 let uri: http::Uri = built.parse().unwrap();
                 let decoded = percent_encoding::percent_decode_str(uri.path()).decode_utf8().unwrap();
                 prop_assert!(uri.query().is_none() && decoded.starts_with("/api/v1/namespaces/n/pods/p:80/proxy/"));

@@ -1,9 +1,12 @@
 //! One scrape of one pod, under the names that are served, and the values that follow from two.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 
+use super::steadiness::{Fall, Step};
 use super::targets::Scraped;
 use crate::model::exposition::{Line, parse_line};
 use crate::model::failure::Failure;
@@ -12,6 +15,9 @@ use crate::model::selector::Selector;
 
 const MAX_SERIES: usize = 50_000;
 const MAX_NAME_BYTES: usize = 253;
+/// How long a metric that a pod has stopped serving counts as missing. A sidecar that merges its
+/// own series with the application's goes on answering while the application does not.
+const VANISHED_MEMORY: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
@@ -28,6 +34,10 @@ pub struct Families {
     /// of a run is parsed on arrival, and the others when they are wanted.
     lines: HashMap<String, Vec<(Role, Box<str>)>>,
     process_start: Option<f64>,
+    /// By served name: the metrics that earlier scrapes had and this one lacks, and since when.
+    vanished: HashMap<String, Instant>,
+    /// By served name: the counters that have fallen lately.
+    falls: HashMap<String, Fall>,
 }
 
 /// One pod's value. Means are kept as two parts, so that those of several pods can be combined.
@@ -121,6 +131,22 @@ impl Families {
         self.lines.keys().map(String::as_str)
     }
 
+    /// The text and the value of each counting series of one served name. This runs on every scrape,
+    /// so it leaves the labels unparsed.
+    fn counts(&self, name: &str) -> impl Iterator<Item = (&str, f64)> {
+        let runs = self.lines.get(name).into_iter().flatten();
+        let lines = runs
+            .filter(|(role, _)| matches!(role, Role::Counter | Role::Divisor))
+            .flat_map(|(_, run)| run.lines());
+        lines.filter_map(|line| {
+            // An exemplar has braces too.
+            let sample: &str = line.split_once(" # {").map_or(line, |(sample, _)| sample);
+            let (series, rest) =
+                sample.split_at(sample.rfind('}').map(|end| end + 1).or_else(|| sample.find(' '))?);
+            Some((series, rest.split_ascii_whitespace().next()?.parse().ok()?))
+        })
+    }
+
     /// The series of one served name, sorted by role and labels.
     fn series(&self, name: &str) -> Result<Vec<(Role, Labels, f64)>, &'static str> {
         let mut series: Vec<(Role, Labels, f64)> = Vec::new();
@@ -145,6 +171,9 @@ impl Families {
         selector: &Selector,
         previous: Option<(&Self, f64)>,
     ) -> PodValue {
+        if self.vanished.contains_key(name) {
+            return PodValue::Unknown("it has stopped serving this metric");
+        }
         let all: Vec<(Role, Labels, f64)> = match self.series(name) {
             Ok(all) => all,
             Err(cause) => return PodValue::Unknown(cause),
@@ -160,6 +189,11 @@ impl Families {
         };
         let rate = |role: Role| {
             let (before, seconds) = previous.ok_or("waiting for a second sample")?;
+            if self.falls.get(name).is_some_and(Fall::is_flipping) {
+                return Err(
+                    "its counter flips between values, as when several workers count apart",
+                );
+            }
             if before.process_start != self.process_start {
                 return Err("the process restarted");
             }
@@ -214,12 +248,31 @@ fn without_nuls(labels: &[(Cow<'_, str>, Cow<'_, str>)]) -> Labels {
 impl Scraped for Families {
     const BASELINES: usize = 1;
 
+    fn follow(&mut self, previous: &Self) {
+        let earlier = previous.vanished.iter().map(|(name, since)| (name, *since));
+        let earlier = earlier.filter(|(_, since)| since.elapsed() < VANISHED_MEMORY);
+        let gone = earlier.chain(previous.lines.keys().map(|name| (name, Instant::now())));
+        let gone = gone.filter(|(name, _)| !self.lines.contains_key(*name)).take(MAX_SERIES);
+        self.vanished = gone.map(|(name, since)| (name.clone(), since)).collect();
+        let falls = self.lines.keys().filter_map(|name| {
+            let before: HashMap<&str, f64> = previous.counts(name).collect();
+            let steps = self.counts(name).filter_map(|(series, after)| {
+                Some(Step { series, before: *before.get(series)?, after })
+            });
+            Some((
+                name.clone(),
+                Fall::follow(previous.falls.get(name), &steps.collect::<Vec<Step<'_>>>())?,
+            ))
+        });
+        self.falls = falls.collect();
+    }
+
     fn weight(&self) -> usize {
         let runs = self
             .lines
             .iter()
             .flat_map(|(name, runs)| runs.iter().map(move |(_, run)| name.len() + run.len() + 64));
-        runs.sum()
+        runs.chain(self.vanished.keys().map(|name| name.len() + 64)).sum()
     }
 }
 
@@ -285,6 +338,31 @@ mod tests {
             ),
             PodValue::Rate(1.0)
         );
+    }
+
+    #[test]
+    fn a_metric_that_vanishes_or_flips_has_no_value() {
+        let last_value = |name: &str, scrapes: &[&str]| {
+            let mut all: Vec<Families> = Vec::new();
+            for text in scrapes {
+                let mut next = Families::read(text, &|_| true).unwrap();
+                all.last().into_iter().for_each(|previous| next.follow(previous));
+                all.push(next);
+            }
+            all[all.len() - 1].value(name, &Selector::default(), Some((&all[all.len() - 2], 1.0)))
+        };
+        let stopped = PodValue::Unknown("it has stopped serving this metric");
+        assert_eq!(last_value("g", &["g 5\nenvoy 1", "envoy 1", "envoy 1"]), stopped);
+        assert_eq!(last_value("g", &["g 5", "envoy 1", "g 6"]), PodValue::Gauge(6.0));
+        assert_eq!(last_value("g", &["envoy 1", "envoy 1"]), PodValue::Absent);
+        for line in ["c_total N", "c_total{a=\"} 1\"} N 17", "c_total{a=\"b\"} N # {id=\"x\"} 1"] {
+            let scrapes = ["900", "5", "910"].map(|count| line.replace('N', count));
+            let flipped = last_value("c_per_second", &scrapes.each_ref().map(String::as_str));
+            assert!(
+                matches!(flipped, PodValue::Unknown(cause) if cause.contains("flips")),
+                "{line}"
+            );
+        }
     }
 
     #[test]

@@ -148,8 +148,8 @@ impl<T: Row> Sink for &Table<T> {
         Self::add(&mut self.rows(), object);
     }
 
-    fn remove(&self, namespace: &str, name: &str) {
-        self.rows().remove(&(namespace.to_owned(), name.to_owned()));
+    fn remove(&self, Object { metadata, .. }: Object<'_>) {
+        self.rows().remove(&(metadata.namespace.into_owned(), metadata.name.into_owned()));
     }
 
     fn mark_live(&self) {

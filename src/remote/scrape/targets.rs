@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::client::reply::Limits;
+use super::endpoint::redirected;
+use crate::client::reply::{Limits, Reply};
 use crate::member::budget::Priority;
 use crate::member::context::Settings;
 use crate::model::failure::Failure;
@@ -21,6 +22,7 @@ use crate::remote::connection::Connection;
 const LIMITS: Limits =
     Limits { silence: Duration::from_secs(10), total: Duration::from_secs(10), bytes: 8 << 20 };
 const ACCEPT: &str = "text/plain;version=0.0.4,application/openmetrics-text;q=0.5,*/*;q=0.1";
+const MAX_REDIRECTS: usize = 3;
 const MAX_TARGETS: usize = 10_000;
 const MAX_BYTES: usize = 256 << 20;
 /// Scrapes at once in one member: of healthy targets, and of those that failed last time. Apart,
@@ -32,6 +34,9 @@ const SHORTEST_IDLE: Duration = Duration::from_secs(75);
 pub trait Scraped: Send + Sync + Sized + 'static {
     /// How many scrapes before the latest are kept.
     const BASELINES: usize;
+
+    /// Carries over what has to be remembered from the scrape before.
+    fn follow(&mut self, _previous: &Self) {}
 
     /// Roughly the bytes held.
     fn weight(&self) -> usize;
@@ -176,10 +181,15 @@ impl<T: Scraped> Targets<T> {
 
     async fn keep_scraping(self: Arc<Self>, key: Key, target: Arc<Target<T>>) {
         let interval: Duration = self.interval;
+        let mut path: String = key.1.clone();
         loop {
             let (began, has_failed) = (Instant::now(), target.history.borrow().failure.is_some());
+            let previous: Option<Arc<Snapshot<T>>> = target.history.borrow().latest.clone();
             let outcome: Result<Snapshot<T>, Failure> =
-                Box::pin(self.scrape(&key.1, has_failed)).await;
+                Box::pin(self.scrape(&mut path, has_failed, previous)).await;
+            if outcome.is_err() {
+                path.clone_from(&key.1);
+            }
             if let (Err(cause), false) = (&outcome, has_failed) {
                 // A deleted pod's 404 is routine. A pod's own words stay out of the log.
                 if !cause.has_code(404) {
@@ -211,19 +221,42 @@ impl<T: Scraped> Targets<T> {
         }
     }
 
+    /// Returns when the request was sent. `path` is left at where any redirects led.
+    async fn get(&self, path: &mut String) -> Result<(Instant, Reply), Failure> {
+        let mut redirects = 0..MAX_REDIRECTS;
+        loop {
+            self.connection.context.budget.take(Priority::Background).await;
+            let sent_at = Instant::now();
+            let outcome: Result<Reply, Failure> =
+                self.connection.client.get(path, ACCEPT, LIMITS).await;
+            let next: Option<String> = match &outcome {
+                Err(Failure::Redirect { location, .. }) => {
+                    redirects.next().and_then(|_| redirected(path, location))
+                }
+                _ => None,
+            };
+            let Some(next) = next else { return Ok((sent_at, outcome?)) };
+            *path = next;
+        }
+    }
+
     async fn scrape(
         self: &Arc<Self>,
-        path: &str,
+        path: &mut String,
         has_failed: bool,
+        previous: Option<Arc<Snapshot<T>>>,
     ) -> Result<Snapshot<T>, Failure> {
         let _turn = self.turns[usize::from(has_failed)].acquire().await;
-        self.connection.context.budget.take(Priority::Background).await;
-        let sent_at = Instant::now();
-        let reply = self.connection.client.get(path, ACCEPT, LIMITS).await?;
+        let (sent_at, reply) = self.get(path).await?;
         // The counters were read at some time in between.
         let at: Instant = sent_at + sent_at.elapsed() / 2;
         let shared: Arc<Self> = self.clone();
-        let content: T = reply.decode(move |body| (shared.parse)(&as_text(body))).await?;
+        let parse = move |body: &[u8]| {
+            let mut content: T = (shared.parse)(&as_text(body))?;
+            previous.iter().for_each(|previous| content.follow(&previous.content));
+            Ok(content)
+        };
+        let content: T = reply.decode(parse).await?;
         let charge = Charge(self.bytes.clone(), content.weight());
         if self.bytes.fetch_add(charge.1, Ordering::Relaxed) + charge.1 > MAX_BYTES {
             return Err(Failure::PastLimit("MiB of scraped series", MAX_BYTES >> 20));

@@ -40,12 +40,12 @@ impl<T: Clone> Entry<T> {
             .map(|known| known.outcome.clone())
     }
 
-    /// An answer that is still good, from memory or from `load`.
-    pub async fn get_or_load<F: Future<Output = Loaded<T>>>(
+    /// An answer that is still good at `time`, from memory or from `load`.
+    pub async fn good_at<F: Future<Output = Loaded<T>>>(
         &self,
+        time: Instant,
         load: impl FnOnce() -> F,
     ) -> Result<T, Failure> {
-        let time = Instant::now();
         if let Some(outcome) = self.valid_at(time) {
             return outcome;
         }
@@ -56,9 +56,16 @@ impl<T: Clone> Entry<T> {
         let asked = Instant::now();
         let known: Known<T> = match Box::pin(load()).await {
             Ok((answer, lifetime)) => Known { outcome: Ok(answer), expires: asked + lifetime },
+            // A failed renewal does not cut short an answer that is still good.
+            Err(failure) if self.valid_at(Instant::now()).is_some() => return Err(failure),
             Err(failure) => Known { outcome: Err(failure), expires: Instant::now() },
         };
         self.known.lock().insert(known).outcome.clone()
+    }
+
+    /// Whether the answer ends before `time`, and nobody is asking for the next.
+    pub fn needs_renewal(&self, time: Instant) -> bool {
+        self.valid_at(time).is_none() && self.asking.try_lock().is_ok()
     }
 }
 
@@ -115,7 +122,7 @@ mod tests {
                     Ok((loads.get(), Duration::from_secs(10)))
                 }
             };
-            memo.entry([0; 32]).get_or_load(load).await
+            memo.entry([0; 32]).good_at(Instant::now(), load).await
         };
         assert_eq!(join_all((0..9).map(|_| ask(true))).await, vec![Err(Failure::Timeout); 9]);
         assert_eq!(join_all((0..9).map(|_| ask(false))).await, vec![Ok(2); 9]);

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use k8s_openapi::api::authentication::v1::TokenReview;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
-use ring::digest::{Context, SHA256};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::memo::{Key, Loaded, Memo};
 use super::user::User;
@@ -116,7 +117,7 @@ impl Endpoint {
 
 pub struct Reviewer {
     tokens: Endpoint,
-    access: Endpoint,
+    access: Arc<Endpoint>,
     lifetimes: Lifetimes,
     users: Memo<Option<Arc<User>>>,
     decisions: Memo<Decision>,
@@ -131,7 +132,10 @@ impl Reviewer {
         };
         Self {
             tokens: endpoint(authentication, "/apis/authentication.k8s.io/v1/tokenreviews"),
-            access: endpoint(authorization, "/apis/authorization.k8s.io/v1/subjectaccessreviews"),
+            access: Arc::new(endpoint(
+                authorization,
+                "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+            )),
             lifetimes,
             users: Memo::default(),
             decisions: Memo::default(),
@@ -158,7 +162,7 @@ impl Reviewer {
         };
         let mut key = KeyBuilder::default();
         key.add([token]);
-        self.users.entry(key.finish()).get_or_load(load).await
+        self.users.entry(key.finish()).good_at(Instant::now(), load).await
     }
 
     pub(super) async fn decide(
@@ -166,8 +170,20 @@ impl Reviewer {
         user: &User,
         action: Action<'_>,
     ) -> Result<Decision, Failure> {
-        let load = || self.access.review_access(access_review(user, action), self.lifetimes);
-        self.decisions.entry(access_key(user, action)).get_or_load(load).await
+        let (entry, now, lifetimes) =
+            (self.decisions.entry(access_key(user, action)), Instant::now(), self.lifetimes);
+        let load = || self.access.review_access(access_review(user, action), lifetimes);
+        let decision: Decision = entry.good_at(now, load).await?;
+        // A permission that is used shortly before its end is renewed off the callers' path. None
+        // is used for longer than its lifetime.
+        let soon: Instant = now + lifetimes.allowed / 5;
+        if decision == Decision::Allowed && entry.needs_renewal(soon) {
+            let (access, body) = (self.access.clone(), access_review(user, action));
+            tokio::spawn(async move {
+                entry.good_at(soon, || access.review_access(body, lifetimes)).await
+            });
+        }
+        Ok(decision)
     }
 }
 

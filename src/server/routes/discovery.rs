@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
-use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use super::asking::Handled;

@@ -53,8 +53,17 @@ impl Server {
         Self::launch(BINARY, control_plane, &format!("{PATIENT} {flags}")).when_ready().await
     }
 
-    /// Starts `binary` with the flags that Karmada's installers pass, and then `flags`.
     pub fn launch(binary: &str, control_plane: &Cluster, flags: &str) -> Self {
+        Self::launch_with(binary, control_plane, flags, &[])
+    }
+
+    /// Starts `binary` with the flags that Karmada's installers pass, and then `flags`.
+    pub fn launch_with(
+        binary: &str,
+        control_plane: &Cluster,
+        flags: &str,
+        variables: &[(&str, &str)],
+    ) -> Self {
         let (folder, port, metrics_port) = (Folder::default(), free_port(), free_port());
         let serving: Identity =
             control_plane.ca.serving(&["metrics.default.svc", "127.0.0.1"], YEAR).unwrap();
@@ -69,7 +78,10 @@ impl Server {
             --metrics-bind-address=127.0.0.1:{metrics_port} --logging-format=json --v=2 {flags}"
         );
         let process = Process::start(
-            Command::new(binary).current_dir(folder.path("")).args(flags.split_whitespace()),
+            Command::new(binary)
+                .envs(variables.iter().copied())
+                .current_dir(folder.path(""))
+                .args(flags.split_whitespace()),
         );
         let admin: Identity =
             control_plane.ca.client("admin", Some("system:masters"), YEAR).unwrap();
