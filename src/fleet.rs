@@ -6,18 +6,22 @@ mod core_objects;
 mod delegates;
 mod fan_out;
 mod namesakes;
+mod portions;
 pub mod report;
 mod roster;
 mod shares;
 #[cfg(test)]
 mod simulation;
+mod survey;
+mod totals;
 mod twins;
 mod usage;
 mod values;
 mod verdict;
 mod warnings;
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -26,19 +30,25 @@ use crate::inventory::Inventory;
 use crate::inventory::ProxyPods;
 use crate::member::cache::Counters;
 use crate::member::context::Settings;
+use crate::member::identity::hash;
 use crate::model::field_selector::FieldSelector;
-use crate::model::query::{Api, Kind, Pick, Query};
+use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::ClusterFilter;
-use crate::model::value::{CustomValue, ExternalValue};
+use crate::model::value::{CustomValue, ExternalValue, Merge, Reading};
 use crate::remote::SourceOptions;
 use config::{Config, Namesakes, Policy};
 use controller::Published;
 pub use core_objects::CoreObject;
 use delegates::Delegation;
 pub use fan_out::FleetQuery;
+pub use portions::Portions;
 use report::FleetReport;
+use roster::Roster;
 use shares::Shares;
 pub use shares::{Answer, QueryError};
+use survey::{Survey, Surveyor};
+use totals::{Holds, Totalling};
+pub use totals::{Measure, TOTAL_PREFIX, Total};
 pub use usage::{Refinement, UsageList};
 pub use warnings::name_members;
 
@@ -50,6 +60,7 @@ pub struct Fleet {
     config: watch::Receiver<Arc<Config>>,
     proxy_pods: Option<Arc<ProxyPods>>,
     inventories: Vec<&'static str>,
+    holds: Holds,
 }
 
 impl Fleet {
@@ -61,6 +72,7 @@ impl Fleet {
     ) -> Arc<Self> {
         Arc::new(Self {
             config: config.clone(),
+            holds: Holds::new(settings.max_hold),
             proxy_pods: inventories.iter().find_map(|inventory| inventory.proxy_pods.clone()),
             inventories: inventories.iter().map(|inventory| inventory.name).collect(),
             published: controller::start(inventories, settings, options, config),
@@ -94,6 +106,23 @@ impl Fleet {
             });
         }
         names
+    }
+
+    /// A custom pod metric's name as members spell it. Clients lower-case what they ask for as an
+    /// external metric.
+    pub fn spell_pod_metric(&self, name: &str) -> String {
+        let mut spellings = BTreeSet::<String>::new();
+        if Measure::named(name).series() != Series::Usage(Kind::Pod) {
+            let roster = self.published.roster.load();
+            for source in roster.members.iter().filter_map(|it| it.sources.current(Api::Custom)) {
+                source.visit_metrics(&mut |entry, _| {
+                    let own =
+                        entry.strip_prefix("pods/").filter(|it| it.eq_ignore_ascii_case(name));
+                    spellings.extend(own.map(str::to_owned));
+                });
+            }
+        }
+        spellings.take(name).or_else(|| spellings.pop_first()).unwrap_or_else(|| name.to_owned())
     }
 
     pub async fn list_usage(
@@ -144,6 +173,42 @@ impl Fleet {
         values::merge_external(&asked.query, self.gather_holders(asked, policy).await, policy)
     }
 
+    /// Adds the merged series into one value, as an autoscaler does with an External metric.
+    pub async fn external_sum(&self, asked: &FleetQuery) -> Result<Answer<Reading>, QueryError> {
+        let Answer { value: series, warnings } = self.external_values(asked).await?;
+        let (first, others) = series.split_first().ok_or(QueryError::NotFound(Vec::new()))?;
+        let value: Reading = Merge::Sum.apply(first.reading, others.iter().map(|it| it.reading))?;
+        Ok(Answer { value, warnings })
+    }
+
+    /// That sum, divided among the running pods that `pods` picks.
+    pub async fn external_portions(
+        &self,
+        external: &FleetQuery,
+        pods: &FleetQuery,
+    ) -> Result<Answer<Portions>, QueryError> {
+        let roster = self.published.roster.load_full();
+        let (whole, survey) =
+            tokio::join!(self.external_sum(external), self.survey(&roster, pods, false));
+        portions::divide(whole?, survey)
+    }
+
+    /// `asked` is the query for the pod metric that is added up.
+    pub async fn total(
+        &self,
+        asked: &FleetQuery,
+        total: &Total,
+    ) -> Result<Answer<Reading>, QueryError> {
+        let (config, roster) = (self.config(), self.published.roster.load_full());
+        let policy: Policy<'_> = config.total_policy(&total.measure.metric(), &asked.query.series);
+        let key: u64 = hash((total, &asked.query, &asked.clusters));
+        let asked: &FleetQuery = &for_holders(&roster, asked, policy);
+        let survey: Survey = self.survey(&roster, asked, total.measure != Measure::Pods).await;
+        let allows_partial: bool = policy.allows_partial;
+        Totalling { total, asked, roster: &roster, holds: &self.holds, allows_partial }
+            .answer(key, survey)
+    }
+
     /// The pods or nodes themselves, asked live.
     pub async fn core_objects(
         &self,
@@ -156,7 +221,7 @@ impl Fleet {
 
     async fn gather(&self, asked: &FleetQuery) -> Shares {
         let roster = self.published.roster.load_full();
-        match self.proxy_pods.as_ref().and_then(|proxies| Delegation::of(&asked.query, proxies)) {
+        match self.delegation(asked) {
             Some(delegation) => Box::pin(delegation.fan_out(&roster, asked)).await,
             None => fan_out::fan_out(&roster, asked).await,
         }
@@ -164,19 +229,16 @@ impl Fleet {
 
     /// The shares of those members that may hold the metric.
     async fn gather_holders(&self, asked: &FleetQuery, policy: Policy<'_>) -> Shares {
-        if policy.has_every_member() {
-            return self.gather(asked).await;
-        }
-        let roster = self.published.roster.load_full();
-        let holders = roster.listed.iter().filter(|listed| policy.includes(listed.names()));
-        let holders = ClusterFilter::only(holders.map(|listed| listed.name.as_str()));
-        Box::pin(
-            self.gather(&FleetQuery {
-                clusters: asked.clusters.clone().and(holders),
-                ..asked.clone()
-            }),
-        )
-        .await
+        let asked: Cow<'_, FleetQuery> = for_holders(&self.published.roster.load(), asked, policy);
+        self.gather(&asked).await
+    }
+
+    async fn survey(&self, roster: &Roster, asked: &FleetQuery, wants_readings: bool) -> Survey {
+        Surveyor { roster, asked, delegation: self.delegation(asked), wants_readings }.run().await
+    }
+
+    fn delegation(&self, asked: &FleetQuery) -> Option<Delegation> {
+        Delegation::of(&asked.query, self.proxy_pods.as_ref()?)
     }
 
     async fn usage(
@@ -221,4 +283,18 @@ impl Fleet {
     fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
     }
+}
+
+/// Leaves out the members that a rule says do not hold the metric.
+fn for_holders<'a>(
+    roster: &Roster,
+    asked: &'a FleetQuery,
+    policy: Policy<'_>,
+) -> Cow<'a, FleetQuery> {
+    if policy.has_every_member() {
+        return Cow::Borrowed(asked);
+    }
+    let holders = roster.listed.iter().filter(|listed| policy.includes(listed.names()));
+    let holders = ClusterFilter::only(holders.map(|listed| listed.name.as_str()));
+    Cow::Owned(FleetQuery { clusters: asked.clusters.clone().and(holders), ..asked.clone() })
 }

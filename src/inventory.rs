@@ -15,5 +15,6 @@ pub mod untrusted;
 
 pub use clients::Clients;
 pub use listing::{
-    BEING_DELETED, Inventory, Listing, MemberSpec, Presence, ProxyPod, ProxyPods, notify_on_change,
+    BEING_DELETED, Inventory, Listing, MemberSpec, Presence, ProxyPod, ProxyPods, Unready,
+    notify_on_change,
 };

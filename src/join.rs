@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::client::Client;
 use crate::client::access::Access;
 use crate::client::objects::{Objects, describe, name_of, reference};
-use crate::inventory::{BEING_DELETED, Listing, Presence, cluster_api, karmada};
+use crate::inventory::{BEING_DELETED, Listing, Presence, Unready, cluster_api, karmada};
 use crate::mirror::served_version;
 use joiner::{Joiner, NAMESPACE, ORIGIN_ANNOTATION, OWNER_LABEL, cluster_id};
 use retry::retry;
@@ -106,7 +106,7 @@ impl Joiner {
         secrets.retain(|secret| {
             clusters.iter().all(|cluster| self.origin_of(cluster) != self.origin_of(secret))
         });
-        let leaving = Presence::NotReady(BEING_DELETED.to_owned());
+        let leaving = Presence::NotReady(Unready::because(BEING_DELETED));
         for object in clusters
             .iter()
             .chain(&secrets)

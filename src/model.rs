@@ -5,6 +5,7 @@ pub mod exposition;
 pub mod failure;
 pub mod field_selector;
 pub mod labels;
+pub mod pod;
 pub mod protobuf;
 pub mod quantity;
 pub mod query;

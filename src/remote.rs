@@ -4,10 +4,12 @@
 pub mod adapter;
 mod choice;
 mod connection;
+mod details;
 mod discovery;
 mod indexing;
 mod objects;
 pub mod scrape;
+mod tables;
 mod watch;
 
 use std::sync::Arc;
@@ -17,17 +19,21 @@ use crate::client::access::Access;
 use crate::client::reply::Reply;
 use crate::member::{Member, identity};
 use crate::model::failure::Failure;
+use crate::model::pod::PodDetails;
 use crate::model::query::{Kind, Pick, Query};
 use crate::model::text::url_escaped;
 use choice::Candidates;
 pub use choice::SourceOptions;
 use connection::{Connection, METADATA_LIST, collection_path};
+use details::DetailsRow;
+use tables::Tables;
 
 /// Dropping it ends the member's tasks and closes its connections.
 pub struct Remote {
     pub member: Arc<Member>,
     connection: Arc<Connection>,
     candidates: Arc<Candidates>,
+    details: Arc<Tables<DetailsRow>>,
 }
 
 impl Remote {
@@ -39,7 +45,9 @@ impl Remote {
         let connection = Arc::new(Connection::new(member.context.clone()));
         let candidates =
             Arc::new(Candidates::new(&connection, member.sources.doubted.clone(), options));
-        let remote = Self { member: member.clone(), connection: connection.clone(), candidates };
+        let details: Arc<Tables<DetailsRow>> = Tables::new(&connection);
+        let remote =
+            Self { member: member.clone(), connection: connection.clone(), candidates, details };
         remote.replace_access(access);
         indexing::start(&connection, &member);
         remote.member.context.spawn(discovery::follow(
@@ -65,6 +73,20 @@ impl Remote {
         self.connection.set_access(access);
         self.candidates.bypass.forget();
         self.member.retry_now();
+    }
+
+    /// Those pods of a namespace that are wanted, from a watch that lasts while they are asked for.
+    pub async fn pod_details(
+        &self,
+        namespace: &str,
+        is_wanted: impl Fn(&PodDetails) -> bool,
+    ) -> Result<Vec<Arc<PodDetails>>, Failure> {
+        if let Some(failure) = self.member.sources.failure() {
+            return Err(failure);
+        }
+        let table = self.details.open("/api/v1", Some(namespace), Kind::Pod.resource()).await?;
+        let rows = table.rows();
+        rows.values().filter(|row| row.as_deref().map_or(true, &is_wanted)).cloned().collect()
     }
 
     /// Lists the pods or nodes themselves, past the cache. Of pods it reads only the metadata.

@@ -8,7 +8,7 @@ rules:
   - apiGroups: [metrics.k8s.io, custom.metrics.k8s.io, external.metrics.k8s.io]
     resources: ["*"]
     verbs: [get, list]
-  # For the index. Only names and labels are read.
+  # The index keeps names and labels. Totals also need the requests and readiness of pods.
   - apiGroups: [""]
     resources: [pods, nodes]
     verbs: [list, watch]

@@ -51,6 +51,9 @@ pub struct MemberFlags {
     /// How long a failing member's last data is used, with a warning
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     pub max_stale: Duration,
+    /// How long a total is kept from falling while a member is failing or not Ready
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_duration)]
+    pub max_hold: Duration,
     /// The longest that a query waits for a member
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
     pub member_timeout: Duration,
@@ -76,6 +79,7 @@ impl MemberFlags {
         Settings {
             max_age: self.max_age,
             max_stale: self.max_stale,
+            max_hold: self.max_hold,
             member_timeout: self.member_timeout,
             qps: self.cluster_api_qps,
             burst: self.cluster_api_burst,

@@ -134,8 +134,18 @@ impl Config {
             Series::Custom { metric, .. } => (metric, Merge::Sum),
             Series::Usage(_) => ("", Merge::Mean),
         };
-        let rule: Option<&Rule> =
-            self.rules.iter().flatten().find(|rule| matches_pattern(&rule.metric, metric));
+        self.first_policy(&[metric], usual)
+    }
+
+    /// A total follows a rule for its own name, or for the custom metric that it adds up.
+    pub fn total_policy(&self, name: &str, series: &Series) -> Policy<'_> {
+        let added: &str = if let Series::Custom { metric, .. } = series { metric } else { name };
+        self.first_policy(&[name, added], Merge::Sum)
+    }
+
+    fn first_policy(&self, names: &[&str], usual: Merge) -> Policy<'_> {
+        let applies = |rule: &&Rule| names.iter().any(|name| matches_pattern(&rule.metric, name));
+        let rule: Option<&Rule> = self.rules.iter().flatten().find(applies);
         Policy {
             merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
             allows_partial: rule.is_some_and(|rule| rule.allow_partial),

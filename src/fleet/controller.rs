@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::config::Config;
-use super::roster::{Listed, Roster, Stopped};
+use super::roster::{Lapse, Listed, Roster, Stopped};
 use super::twins::Twins;
 use crate::client::access::Access;
 use crate::inventory::names::{member_name, with_hash};
-use crate::inventory::{Inventory, MemberSpec, Presence, notify_on_change};
+use crate::inventory::{Inventory, MemberSpec, Presence, Unready, notify_on_change};
 use crate::member::Member;
 use crate::member::cache::Counters;
 use crate::member::context::Settings;
@@ -50,6 +51,7 @@ struct Controller {
     running: BTreeMap<String, Running>,
     /// The listed members that have been reached, also in an earlier time of being Ready.
     reached: HashSet<String>,
+    lapses: BTreeMap<String, Lapse>,
     problems: BTreeMap<&'static str, Failure>,
 }
 
@@ -70,6 +72,7 @@ pub fn start(
         config,
         twins: Arc::default(),
         reached: HashSet::new(),
+        lapses: BTreeMap::new(),
         running: BTreeMap::new(),
         problems: BTreeMap::new(),
     };
@@ -114,6 +117,18 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
     }
 }
 
+/// Only a change that we did not see happen is dated by the inventory's clock.
+fn begin_lapse(unready: &Unready, scope: &Scope, member: Option<&Member>) -> Lapse {
+    let since: Option<Timestamp> = unready.since.filter(|_| member.is_none());
+    let earlier = since.and_then(|since| Timestamp::now().duration_since(since).try_into().ok());
+    Lapse {
+        noticed: Instant::now(),
+        earlier: earlier.unwrap_or_default(),
+        scope: scope.clone(),
+        indexes: member.map(|member| member.indexes.clone()),
+    }
+}
+
 impl Controller {
     /// Returns the new roster, and whether every inventory and credential has been read.
     fn reconcile(&mut self) -> (Roster, bool) {
@@ -141,20 +156,30 @@ impl Controller {
                 context: spec.context,
                 remote: Err(Stopped::Excluded),
             };
+            let last: Option<Running> = previous.remove(&name);
+            let last_member: Option<Arc<Member>> = last.as_ref().map(|it| it.remote.member.clone());
+            let mut lapse = |unready: Unready| {
+                if !unready.is_leaving() {
+                    let begin = || begin_lapse(&unready, &spec.scope, last_member.as_deref());
+                    roster.lapses.insert(
+                        name.clone(),
+                        self.lapses.get(&name).cloned().unwrap_or_else(begin),
+                    );
+                }
+                Stopped::NotReady(unready.reason)
+            };
             let outcome: Result<Running, Stopped> = match spec.presence {
                 _ if config.excludes(listed.names()) => Err(Stopped::Excluded),
                 Presence::Wanted(access) => {
-                    Ok(self.start_or_update(&name, access, spec.scope, previous.remove(&name)))
+                    Ok(self.start_or_update(&name, access, spec.scope, last))
                 }
                 Presence::Pending => {
                     is_complete = false;
-                    previous
-                        .remove(&name)
-                        .ok_or(Stopped::NotReady("its credentials are being read".to_owned()))
+                    last.ok_or_else(|| lapse(Unready::because("its credentials are being read")))
                 }
-                Presence::NotReady(reason) => Err(Stopped::NotReady(reason)),
+                Presence::NotReady(unready) => Err(lapse(unready)),
             };
-            if let (Err(stopped), Some(_)) = (&outcome, previous.remove(&name)) {
+            if let (Err(stopped), Some(_)) = (&outcome, last_member) {
                 let reason: &str =
                     if let Stopped::NotReady(reason) = stopped { reason } else { "excluded" };
                 tracing::info!(member = name, reason, "member stopped");
@@ -172,6 +197,7 @@ impl Controller {
         for name in previous.keys() {
             tracing::info!(member = name, reason = "no longer listed", "member stopped");
         }
+        self.lapses = roster.lapses.clone();
         (Roster { problems: self.problems.clone(), ..roster }, is_complete)
     }
 

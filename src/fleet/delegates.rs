@@ -10,6 +10,7 @@ use super::shares::{Share, Shares};
 use crate::inventory::{ProxyPod, ProxyPods};
 use crate::member::evidence::View;
 use crate::model::labels::Labels;
+use crate::model::pod::PodDetails;
 use crate::model::query::{Api, Kind, Pick, Query};
 use crate::model::readings::{Gap, Readings};
 use crate::model::selector::Selector;
@@ -82,6 +83,30 @@ impl Delegation {
             shares.list.sort_by(|a, b| a.member.cmp(&b.member));
         }
         shares
+    }
+
+    /// Whether a member's pod does work that `pick` means: as a picked proxy's delegate, or as itself.
+    pub fn works_for(&self, pick: &Pick, name: &str, labels: &Labels) -> bool {
+        labels.get(PARENT_UID).is_some_and(|uid| self.picked.contains_key(uid))
+            || pick.admits(name, labels) && !self.hides(name, labels)
+    }
+
+    /// Of a proxy's candidates in several members, keeps the one behind its virtual node.
+    pub fn drop_losers(&self, roster: &Roster, pods: &mut HashMap<Arc<str>, Vec<Arc<PodDetails>>>) {
+        let parent = |pod: &PodDetails| self.picked.get(pod.labels.get(PARENT_UID)?);
+        let is_bound =
+            |member: &str, proxy: &Proxy| roster.virtual_nodes.get(member) == Some(&proxy.pod.node);
+        let mut settled: HashSet<&str> = HashSet::new();
+        for (member, pods) in pods.iter() {
+            let bound = pods.iter().filter_map(|pod| parent(pod)).filter(|it| is_bound(member, it));
+            settled.extend(bound.map(|proxy| proxy.pod.uid.as_str()));
+        }
+        for (member, pods) in pods {
+            let has_lost = |proxy: &Proxy| {
+                settled.contains(proxy.pod.uid.as_str()) && !is_bound(member, proxy)
+            };
+            pods.retain(|pod| !parent(pod).is_some_and(has_lost));
+        }
     }
 
     /// Whether a member's pod is a delegate or a proxy, and so must not also count as itself.

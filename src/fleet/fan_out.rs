@@ -59,23 +59,43 @@ pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
     }
     known.extend(join_all(pending).await);
     let now = Instant::now();
-    let judge_one = |(member, keys, evidence): (&Arc<Member>, &Keys, Evidence)| {
-        let circumstances = Circumstances {
-            is_list: query.kind().is_some(),
-            has_route: !roster.unrouted.contains(member.name()),
-            max_stale: member.context.settings.max_stale,
-            now,
-        };
-        let namespace: Option<String> = keys.query().namespace.clone();
-        Judged { member: member.clone(), namespace, verdict: judge(evidence, circumstances) }
+    let judge_one = |(member, keys, evidence): (&Arc<Member>, &Keys, Evidence)| Judged {
+        member: member.clone(),
+        namespace: keys.query().namespace.clone(),
+        verdict: judge(evidence, circumstances(roster, member, query, now)),
     };
-    let mut judged: Vec<Judged> = known.into_iter().map(judge_one).collect();
+    add_once(roster, asked, arrived, known.into_iter().map(judge_one).collect(), &mut shares).await;
+    shares
+}
+
+pub fn circumstances(
+    roster: &Roster,
+    member: &Member,
+    query: &Query,
+    now: Instant,
+) -> Circumstances {
+    Circumstances {
+        is_list: query.kind().is_some(),
+        has_route: !roster.unrouted.contains(member.name()),
+        max_stale: member.context.settings.max_stale,
+        now,
+    }
+}
+
+/// Adds the verdicts to `shares`, with one for a cluster that is listed twice.
+pub async fn add_once(
+    roster: &Roster,
+    asked: &FleetQuery,
+    arrived: Instant,
+    mut judged: Vec<Judged>,
+    shares: &mut Shares,
+) {
     if let [first, _, ..] = &judged[..] {
         let until: Instant =
-            (arrived + first.member.context.settings.member_timeout).min(*deadline);
-        shares.notes = roster.twins.count_once(&mut judged, query.home_namespace(), until).await;
+            asked.deadline.min(arrived + first.member.context.settings.member_timeout);
+        let home: Option<&str> = asked.query.home_namespace();
+        shares.notes = roster.twins.count_once(&mut judged, home, until).await;
     }
     judged.sort_by(|a, b| a.member.name().cmp(b.member.name()));
     judged.into_iter().for_each(|share| shares.add(&share.member.context.name, share.verdict));
-    shares
 }

@@ -2,10 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::twins::Twins;
 use crate::member::Member;
+use crate::member::index::Indexes;
 use crate::model::failure::Failure;
+use crate::model::scope::Scope;
 use crate::remote::Remote;
 
 /// Everything is in name order.
@@ -19,6 +24,8 @@ pub struct Roster {
     /// Why inventories may be out of date.
     pub problems: BTreeMap<&'static str, Failure>,
     pub listed: Vec<Listed>,
+    /// The listed clusters that are not Ready, and may come back.
+    pub lapses: BTreeMap<String, Lapse>,
     pub twins: Arc<Twins>,
     /// Admiralty's virtual node of each member that has one.
     pub virtual_nodes: HashMap<String, String>,
@@ -39,6 +46,17 @@ pub enum Stopped {
     /// With the reason.
     NotReady(String),
     Excluded,
+}
+
+/// One cluster's time of not being Ready.
+#[derive(Clone)]
+pub struct Lapse {
+    pub noticed: Instant,
+    /// How long it had lasted by then.
+    pub earlier: Duration,
+    pub scope: Scope,
+    /// As they were when it stopped; `None` if it has not been a member since the server started.
+    pub indexes: Option<Arc<Indexes>>,
 }
 
 impl Listed {

@@ -24,6 +24,9 @@ pub enum QueryError {
     /// The name exists in each of these members.
     #[error("ambiguous")]
     Ambiguous(Vec<String>),
+    /// The pods do not allow what is asked.
+    #[error("{0}")]
+    Unfit(String),
     #[error("the merged value cannot be represented: {0}")]
     Arithmetic(#[from] QuantityError),
 }

@@ -6,7 +6,7 @@ use kube::api::DynamicObject;
 use tokio::sync::Notify;
 
 use super::clients::Clients;
-use super::listing::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence};
+use super::listing::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence, Unready};
 use super::names;
 use crate::mirror::{Mirror, Selection};
 
@@ -40,7 +40,7 @@ pub fn start(clients: &Clients) -> Inventory {
                 Ok(()) => policy
                     .read_secret(secrets, [namespace, &format!("{name}-kubeconfig"), "value"], None)
                     .into(),
-                Err(reason) => Presence::NotReady(reason.clone()),
+                Err(reason) => Presence::NotReady(Unready::because(reason)),
             };
             MemberSpec {
                 origin: format!("{namespace}/{name}"),

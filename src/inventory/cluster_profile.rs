@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::clients::Clients;
 use super::listing::{
-    Inventory, Listing, MemberSpec, Presence, notify_on_change, require_condition,
+    Inventory, Listing, MemberSpec, Presence, Unready, notify_on_change, require_condition,
 };
 use super::names;
 use super::secrets::Unusable;
@@ -59,7 +59,7 @@ enum VariablePolicy {
 
 #[derive(PartialEq)]
 struct Profile {
-    readiness: Result<(), String>,
+    readiness: Result<(), Unready>,
     /// Each provider's name and cluster. `accessProviders` come first, and so win.
     offers: Vec<Value>,
 }
@@ -104,7 +104,7 @@ pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Invent
                 Ok(()) => {
                     access(profile, &providers.borrow().providers).map_err(Unusable::from).into()
                 }
-                Err(reason) => Presence::NotReady(reason.clone()),
+                Err(unready) => Presence::NotReady(unready.clone()),
             };
             MemberSpec::new(&names::qualified(namespace, name), presence)
         });

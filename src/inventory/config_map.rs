@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 
 use super::clients::Clients;
-use super::listing::{Inventory, Listing, MemberSpec, Presence};
+use super::listing::{Inventory, Listing, MemberSpec, Presence, Unready};
 use super::secrets::Unusable;
 use crate::mirror::{Key, Mirror, Selection};
 use crate::model::failure::Failure;
@@ -85,7 +85,9 @@ pub fn start(clients: &Clients, (namespace, name): &Key) -> Inventory {
                 .as_ref()
                 .is_some_and(|state| state.eq_ignore_ascii_case("offline"));
             let presence: Presence = match (&entry.cluster_name, secret.split_once('/')) {
-                _ if is_offline => Presence::NotReady("its adminState is offline".to_owned()),
+                _ if is_offline => {
+                    Presence::NotReady(Unready::because("its adminState is offline"))
+                }
                 (Some(_), Some((namespace, name))) => {
                     policy.read_secret(secrets, [namespace, name, "kubeconfig"], None).into()
                 }

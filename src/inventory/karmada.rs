@@ -8,7 +8,7 @@ use kube::api::DynamicObject;
 use serde::Deserialize;
 use tokio::sync::Notify;
 
-use super::listing::{Inventory, Listing, MemberSpec, Presence, require_condition};
+use super::listing::{Inventory, Listing, MemberSpec, Presence, Unready, require_condition};
 use super::secrets::{Secrets, Unusable};
 use crate::client::access::Access;
 use crate::mirror::{Mirror, Selection};
@@ -36,7 +36,7 @@ struct SecretRef {
 
 #[derive(PartialEq)]
 struct Cluster {
-    readiness: Result<(), String>,
+    readiness: Result<(), Unready>,
     spec: Option<Spec>,
 }
 
@@ -56,7 +56,7 @@ pub fn start(client: &kube::Client) -> Inventory {
         let members = contents.objects.iter().map(|((_, name), cluster)| {
             let presence: Presence = match &cluster.readiness {
                 Ok(()) => access(cluster.spec.as_ref(), secrets).into(),
-                Err(reason) => Presence::NotReady(reason.clone()),
+                Err(unready) => Presence::NotReady(unready.clone()),
             };
             let is_pull: bool = cluster.spec.as_ref().is_some_and(|spec| spec.sync_mode == "Pull");
             MemberSpec { may_lack_route: is_pull, ..MemberSpec::new(name, presence) }

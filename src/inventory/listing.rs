@@ -50,8 +50,26 @@ pub enum Presence {
     Wanted(Result<Arc<Access>, String>),
     /// Its credentials are being read, which takes a moment at most.
     Pending,
-    /// It is left out without a warning, for this reason.
-    NotReady(String),
+    /// It is not asked.
+    NotReady(Unready),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unready {
+    pub reason: String,
+    /// Where the inventory says.
+    pub since: Option<jiff::Timestamp>,
+}
+
+impl Unready {
+    pub fn because(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), since: None }
+    }
+
+    /// Whether it is on its way out of the inventory.
+    pub fn is_leaving(&self) -> bool {
+        self.reason == BEING_DELETED
+    }
 }
 
 impl From<Result<Access, Unusable>> for Presence {
@@ -139,18 +157,21 @@ pub fn notify_on_change<T: Send + Sync + 'static>(
 }
 
 /// Whether an object has the condition `wanted` and is not being deleted. The error says why not.
-pub fn require_condition(object: &DynamicObject, wanted: &str) -> Result<(), String> {
+pub fn require_condition(object: &DynamicObject, wanted: &str) -> Result<(), Unready> {
     if object.metadata.deletion_timestamp.is_some() {
-        return Err(BEING_DELETED.to_owned());
+        return Err(Unready::because(BEING_DELETED));
     }
     let conditions: &serde_json::Value = &object.data["status"]["conditions"];
     let found = conditions.as_array().into_iter().flatten().find(|entry| entry["type"] == wanted);
     match found {
         Some(condition) if condition["status"] == "True" => Ok(()),
-        Some(condition) => Err(format!(
-            "not {wanted}: {}",
-            condition["reason"].as_str().unwrap_or("no reason given")
-        )),
-        None => Err(format!("it has no {wanted} condition")),
+        Some(condition) => Err(Unready {
+            reason: format!(
+                "not {wanted}: {}",
+                condition["reason"].as_str().unwrap_or("no reason given")
+            ),
+            since: condition["lastTransitionTime"].as_str().and_then(|time| time.parse().ok()),
+        }),
+        None => Err(Unready::because(format!("it has no {wanted} condition"))),
     }
 }

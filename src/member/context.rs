@@ -14,6 +14,7 @@ use super::health::Health;
 pub struct Settings {
     pub max_age: Duration,
     pub max_stale: Duration,
+    pub max_hold: Duration,
     pub member_timeout: Duration,
     /// Requests a second to one member; zero or less lifts the limit.
     pub qps: f64,
@@ -59,6 +60,7 @@ impl Settings {
     pub const USUAL: Self = Self {
         max_age: Duration::from_secs(10),
         max_stale: Duration::from_secs(60),
+        max_hold: Duration::from_secs(900),
         member_timeout: Duration::from_secs(2),
         qps: 40.0,
         burst: 60,

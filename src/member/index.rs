@@ -68,6 +68,13 @@ impl Namespace {
     }
 }
 
+impl Census {
+    /// Whether the index knows, or last knew, that the query picks nothing.
+    pub fn rules_out(self) -> bool {
+        self.matching == 0 && self.coverage >= Coverage::Stale
+    }
+}
+
 /// Equal for two indexes that hold the very same objects, and zero for none.
 #[derive(Clone, Copy, Debug)]
 pub struct Fingerprint {

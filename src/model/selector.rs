@@ -9,6 +9,9 @@ use super::labels::{Labels, is_label_key, is_label_value, pair_bits};
 /// The selector key that picks members. It is never sent to one.
 pub const CLUSTER_KEY: &str = "fleet-metrics/cluster";
 
+/// The selector key that limits a total to one container of each pod.
+pub const CONTAINER_KEY: &str = "fleet-metrics/container";
+
 /// Requirements that must all hold. They are kept sorted, so that selectors which differ only
 /// in order or spelling are equal and share a cache entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -76,17 +79,30 @@ impl Selector {
 
     /// Moves the requirements on [`CLUSTER_KEY`] into a filter of their own.
     pub fn take_cluster_filter(&mut self) -> ClusterFilter {
-        let taken = self.requirements.extract_if(.., |requirement| requirement.key == CLUSTER_KEY);
+        ClusterFilter(self.take(CLUSTER_KEY))
+    }
+
+    /// Takes out the name that [`CONTAINER_KEY`] has to equal.
+    pub fn take_container(&mut self) -> Result<Option<String>, SelectorError> {
+        match &mut self.take(CONTAINER_KEY)[..] {
+            [] => Ok(None),
+            [Test::In(names)] if names.len() == 1 => Ok(names.pop()),
+            _ => Err(unexpected(Some(CONTAINER_KEY), "it to equal one container's name")),
+        }
+    }
+
+    fn take(&mut self, key: &str) -> Vec<Test> {
+        let taken = self.requirements.extract_if(.., |requirement| requirement.key == key);
         let tests: Vec<Test> = taken.map(|requirement| requirement.test).collect();
         if !tests.is_empty() {
             *self = Self::new(std::mem::take(&mut self.requirements));
         }
-        ClusterFilter(tests)
+        tests
     }
 }
 
 /// Which members a query is limited to. The default admits all.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct ClusterFilter(Vec<Test>);
 
 impl ClusterFilter {

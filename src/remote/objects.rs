@@ -21,6 +21,8 @@ pub struct Metadata<'a> {
     pub labels: Option<Labels>,
     #[serde(borrow)]
     pub annotations: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub deletion_timestamp: Option<&'a RawValue>,
     #[serde(rename = "continue")]
     pub next_page: String,
 }

@@ -1,11 +1,11 @@
 //! Sources for a member that has no metrics API: its kubelets and pods, scraped through its API server.
 
 mod endpoint;
+mod facts;
 pub mod families;
 pub mod kubelet;
 mod pods;
 mod steadiness;
-mod tables;
 mod targets;
 mod usage;
 
@@ -13,11 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connection::Connection;
+use super::tables::Tables;
 use crate::member::source::Source;
 use crate::model::query::Api;
 pub use pods::NameFilter;
 use pods::PodSource;
-use tables::Tables;
 use usage::KubeletSource;
 
 pub struct ScrapeSettings {

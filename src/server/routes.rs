@@ -2,6 +2,7 @@
 
 mod asking;
 mod core;
+mod derived;
 mod discovery;
 pub mod health;
 mod openapi;

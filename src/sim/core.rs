@@ -17,6 +17,7 @@ use crate::model::query::Kind;
 
 /// A Deployment's pod as a real API server returns it, so that lists cost what real ones do.
 const POD_TEMPLATE: &str = include_str!("pod.json");
+const TEMPLATE_TIME: &str = "2026-01-01T00:00:00Z";
 
 /// The members that follow the labels in `metadata`, and those that follow `metadata`.
 static POD_BULK: LazyLock<[String; 2]> = LazyLock::new(|| {
@@ -50,6 +51,10 @@ fn object(
     let (annotations, tail): (&str, Cow<'_, str>) = match &workload.node {
         Some(node) => (SCRAPE_ANNOTATIONS, tail.replace("node-0", node).into()),
         None => ("", tail.into()),
+    };
+    let tail: Cow<'_, str> = match workload.started {
+        Some(time) => tail.replace(TEMPLATE_TIME, &format!("{time:.0}")).into(),
+        None => tail,
     };
     format!(
         r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{{annotations}"name":"{name}","namespace":"{namespace}","uid":"{uid:016x}-{uid:019}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,

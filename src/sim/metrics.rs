@@ -36,7 +36,7 @@ fn chosen<'a>(
         (None, Some((labels, verdict))) if labels.is_shared_with(&workload.labels) => verdict,
         (None, _) => last.insert((&workload.labels, asked.selector.matches(&workload.labels))).1,
     };
-    world.list(kind, namespace).filter(is_chosen).collect()
+    world.list(kind, namespace).filter(|(.., it)| !it.is_unsampled).filter(is_chosen).collect()
 }
 
 pub fn usage(

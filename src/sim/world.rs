@@ -20,6 +20,10 @@ pub struct Workload {
     pub has_sidecar: bool,
     /// A pod with a node is also annotated for scraping.
     pub node: Option<Box<str>>,
+    /// When it started and turned Ready; by default long ago.
+    pub started: Option<jiff::Timestamp>,
+    /// Whether the metrics APIs do not know it yet.
+    pub is_unsampled: bool,
     /// Custom metrics, in thousandths.
     pub metrics: Vec<(&'static str, i64)>,
 }

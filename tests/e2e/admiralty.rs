@@ -110,6 +110,11 @@ async fn the_stock_autoscaler_scales_on_delegates() {
             .all(|path| !path.contains("/pods") || path.contains("/namespaces/shop/"))
     );
 
+    let total: String =
+        format!("{CUSTOM}/namespaces/shop/metrics/fleet-total:cpu?metricLabelSelector=app%3Dweb");
+    // The delegate's own sidecar counts here, since its own requests would too.
+    server.settles(&total, "shop=700m").await;
+
     let _controllers = source.start_controllers("horizontalpodautoscaling");
     autoscale(&source, "cpu", cpu_at_half()).await;
     scales_to(&source, "cpu", 12).await;

@@ -10,6 +10,7 @@ use super::cluster::{Cluster, Fault, Request};
 use super::script::{Event, NAMES, Pod, Script, brief};
 use crate::fleet::controller::Published;
 use crate::fleet::roster::Roster;
+use crate::fleet::totals::Holds;
 use crate::fleet::{Answer, Fleet, FleetQuery, QueryError, Refinement};
 use crate::member::Member;
 use crate::member::index::Objects;
@@ -71,6 +72,7 @@ impl Server {
             published: Arc::new(published),
             config,
             proxy_pods: None,
+            holds: Holds::new(script.settings.max_hold),
             inventories: Vec::new(),
         };
         Self { fleet: Arc::new(fleet), members }

@@ -8,8 +8,8 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::facts::{EndpointSlice, PodFacts};
 use super::families::{Families, PodValue};
-use super::tables::{EndpointSlice, PodFacts, Rows, Tables};
 use super::targets::{Scrapes, Target, Targets};
 use crate::member::source::{Fetched, Progress, Source};
 use crate::model::failure::Failure;
@@ -19,6 +19,7 @@ use crate::model::readings::{Gap, Readings};
 use crate::model::selector::Selector;
 use crate::model::value::{CustomValue, Reading, ValueContext};
 use crate::remote::connection::Connection;
+use crate::remote::tables::{Rows, Tables};
 
 const MAX_ADVERTISED_NAMES: usize = 5_000;
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+use super::facts::PodFacts;
 use super::kubelet::KubeletSample;
-use super::tables::{PodFacts, Tables};
 use super::targets::{Scrapes, Targets};
 use crate::member::source::{Fetched, Progress, Source};
 use crate::model::failure::Failure;
@@ -18,6 +18,7 @@ use crate::model::readings::{Gap, Readings};
 use crate::model::text::{is_path_segment, url_escaped};
 use crate::model::usage::{BodyWriter, Sample, UsageSetBuilder};
 use crate::remote::connection::Connection;
+use crate::remote::tables::Tables;
 
 /// A pod's or node's namespace, name and labels.
 type Subject = (String, String, Labels);

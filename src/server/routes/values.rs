@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use super::asking::{Handled, explain, fleet_query, require_read};
-use crate::fleet::{Answer, FleetQuery, QueryError};
+use super::derived;
+use crate::fleet::Answer;
 use crate::model::field_selector::{Field, FieldSelector};
-use crate::model::query::{Api, Pick, Query, Series};
+use crate::model::query::Series;
 use crate::model::selector::Selector;
-use crate::model::text::is_path_segment;
-use crate::model::value::{CustomValue, Merge, ValueContext};
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::values::{CustomItems, ExternalItems};
@@ -16,9 +15,6 @@ use crate::server::encode::{self, with_warnings};
 use crate::server::negotiate::negotiate;
 use crate::server::request::Target;
 use crate::server::status::ApiError;
-
-/// Marks a Namespace's metric as standing for an external one.
-const EXTERNAL_PREFIX: &str = "external:";
 
 pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let Target { namespace, resource, name, subresource, .. } = target;
@@ -50,64 +46,15 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let (mut asked, _) =
         fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"))?;
     asked.clusters = asked.clusters.and(clusters);
-    let answer = match metric.strip_prefix(EXTERNAL_PREFIX).filter(|_| is_about_namespace) {
-        Some(external) if name == "*" || !is_path_segment(external) => {
-            return Err(ApiError::bad_request("an external metric needs a name and one namespace"));
-        }
-        Some(external) => {
-            let (group, version) =
-                (Api::External.group().to_owned(), Api::External.versions()[0].to_owned());
-            let original = Target {
-                group,
-                version,
-                namespace: name.to_owned(),
-                resource: external.to_ascii_lowercase(),
-                ..Target::default()
-            };
-            app.access.authorize(&call.user, "list", &original).await?;
-            external_as_object(app, asked, name, external).await
-        }
-        None => app.fleet.custom_values(&asked).await,
-    };
-    let Answer { value: values, warnings } = answer
-        .map_err(|error| explain(error, &format!("metric {metric:?} of {resource} {name:?}")))?;
+    let Answer { value: values, warnings } =
+        match Box::pin(derived::custom(app, call, &asked)).await? {
+            Some(derived) => derived,
+            None => app.fleet.custom_values(&asked).await.map_err(|error| {
+                explain(error, &format!("metric {metric:?} of {resource} {name:?}"))
+            })?,
+        };
     let items = CustomItems { values, is_v1beta1: target.version == "v1beta1" };
     Ok(with_warnings(encode::list(items, encoding, call.clone()), &warnings))
-}
-
-/// Adds the merged series into one value, as an autoscaler would with an External metric.
-async fn external_as_object(
-    app: &App,
-    asked: FleetQuery,
-    namespace: &str,
-    metric: &str,
-) -> Result<Answer<Vec<CustomValue>>, QueryError> {
-    let Series::Custom { selector, .. } = asked.query.series else {
-        return Err(QueryError::NotFound(Vec::new()));
-    };
-    // An autoscaler lower-cases the name of an External metric, and this stands in for one.
-    let series = Series::External { metric: metric.to_ascii_lowercase() };
-    let query =
-        Query { series, namespace: Some(namespace.to_owned()), pick: Pick::matching(selector) };
-    let Answer { value: series, warnings } =
-        app.fleet.external_values(&FleetQuery { query, ..asked }).await?;
-    let (first, others) = series.split_first().ok_or(QueryError::NotFound(Vec::new()))?;
-    let context = ValueContext {
-        kind: "Namespace".to_owned(),
-        api_version: "v1".to_owned(),
-        metric: format!("{EXTERNAL_PREFIX}{metric}"),
-        ..ValueContext::default()
-    };
-    let reading = Merge::Sum.apply(first.reading, others.iter().map(|value| value.reading))?;
-    Ok(Answer {
-        value: vec![CustomValue {
-            name: namespace.into(),
-            labels: None,
-            context: Arc::new(context),
-            reading,
-        }],
-        warnings,
-    })
 }
 
 pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
@@ -130,8 +77,12 @@ pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         &target.namespace,
         None,
     )?;
-    let answer = app.fleet.external_values(&asked).await;
-    let Answer { value, warnings } = answer
-        .map_err(|error| explain(error, &format!("external metric {:?}", target.resource)))?;
+    let Answer { value, warnings } =
+        match Box::pin(derived::external(app, call, &asked)).await? {
+            Some(derived) => derived,
+            None => app.fleet.external_values(&asked).await.map_err(|error| {
+                explain(error, &format!("external metric {:?}", target.resource))
+            })?,
+        };
     Ok(with_warnings(encode::list(ExternalItems(value), encoding, call.clone()), &warnings))
 }

@@ -100,11 +100,13 @@ impl Cluster {
         Self { api_server, _etcd: etcd, folder, ca, front_proxy_ca, front_proxy, admin, kubeconfig }
     }
 
+    /// Flags may follow the list of `controllers`.
     pub fn start_controllers(&self, controllers: &str) -> Process {
         let flags: String = format!(
-            "--kubeconfig=admin.kubeconfig --controllers={controllers} --leader-elect=false --secure-port=0
+            "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0
             --horizontal-pod-autoscaler-downscale-stabilization=1s
-            --horizontal-pod-autoscaler-sync-period=1s --service-account-private-key-file=serving.key --root-ca-file=ca.crt"
+            --horizontal-pod-autoscaler-sync-period=1s --service-account-private-key-file=serving.key --root-ca-file=ca.crt
+            --controllers={controllers}"
         );
         Process::start(
             Command::new(tool("kube-controller-manager"))

@@ -1,0 +1,56 @@
+//! Divides one value evenly among running pods. FederatedHPA multiplies a Pods metric by the pods
+//! that it sees, and so gets the value back.
+
+use std::collections::BTreeSet;
+
+use super::shares::{Answer, QueryError};
+use super::survey::Survey;
+use crate::model::pod::Stage;
+use crate::model::quantity::Quantity;
+use crate::model::value::Reading;
+
+/// Autoscalers read thousandths.
+const STEP: i128 = 1_000_000;
+
+pub struct Portions {
+    /// Each name once, in order. An autoscaler uses one value for all namesakes.
+    pub pods: Vec<String>,
+    pub each: Reading,
+}
+
+pub fn divide(whole: Answer<Reading>, survey: Survey) -> Result<Answer<Portions>, QueryError> {
+    let pods = survey.readable().flat_map(|(_, pods)| pods);
+    let running: Vec<&String> =
+        pods.filter(|pod| pod.stage == Stage::Running).map(|pod| &pod.name).collect();
+    let each = Reading { value: portion(whole.value.value, running.len()), ..whole.value };
+    let pods: Vec<String> = BTreeSet::from_iter(running).into_iter().cloned().collect();
+    let is_empty: bool = pods.is_empty();
+    let mut answer = survey.shares.into_list(Portions { pods, each }, is_empty)?;
+    let others: Vec<String> =
+        whole.warnings.into_iter().filter(|it| !answer.warnings.contains(it)).collect();
+    answer.warnings.extend(others);
+    Ok(answer)
+}
+
+/// Autoscalers round up, so a portion that is not rounded down would cost a replica too many.
+fn portion(whole: Quantity, pods: usize) -> Quantity {
+    Quantity::from_nanos(whole.nanos() / pods.max(1) as i128 / STEP * STEP)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn an_autoscaler_gets_the_queue_back(queue in 0..100_000_u64, pods in 1..1_000_u64, target in 1..100_u64) {
+            let each = portion(queue.to_string().parse().unwrap(), pods as usize).nanos();
+            prop_assert_eq!(each % STEP, 0);
+            prop_assert_eq!(((each / STEP) as u64 * pods).div_ceil(target * 1_000), queue.div_ceil(target));
+        }
+    }
+}

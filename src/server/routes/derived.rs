@@ -1,0 +1,183 @@
+//! The metrics that we derive from others: `fleet-total:NAME` and `external:NAME`. Whoever asks for
+//! one must also be allowed to read what it is made from.
+
+use std::sync::Arc;
+
+use super::asking::explain;
+use crate::fleet::{Answer, FleetQuery, Measure, Portions, TOTAL_PREFIX, Total};
+use crate::model::query::{Api, Kind, Pick, Query, Series};
+use crate::model::selector::{CONTAINER_KEY, Selector};
+use crate::model::text::is_path_segment;
+use crate::model::value::{CustomValue, ExternalValue, Reading, ValueContext};
+use crate::server::app::App;
+use crate::server::call::Call;
+use crate::server::request::Target;
+use crate::server::status::ApiError;
+
+/// Marks a custom metric as standing for an external one.
+const EXTERNAL_PREFIX: &str = "external:";
+
+type Derived<T> = Result<Option<Answer<Vec<T>>>, ApiError>;
+
+/// `None` if the custom metric is the members' own.
+pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<CustomValue> {
+    let Query { series: Series::Custom { resource, metric, selector }, pick, .. } = &asked.query
+    else {
+        return Ok(None);
+    };
+    let deriving = || Deriving::new(app, call, asked, selector.clone());
+    let (total, external) =
+        (metric.strip_prefix(TOTAL_PREFIX), metric.strip_prefix(EXTERNAL_PREFIX));
+    let is_of_pods: bool = asked.query.kind() == Some(Kind::Pod);
+    let (metric, Answer { value: reading, warnings }) = match (total, external) {
+        (Some(name), _) if resource == "namespaces" => {
+            (metric.clone(), deriving()?.total(name).await?)
+        }
+        (_, Some(name)) if resource == "namespaces" => {
+            (external_name(name), deriving()?.external_sum(name).await?)
+        }
+        (_, Some(_)) if is_of_pods && matches!(pick, Pick::Named(_)) => {
+            return Err(ApiError::bad_request(
+                "an external metric is divided among pods, so ask for pods/*",
+            ));
+        }
+        (_, Some(name)) if is_of_pods => {
+            return deriving()?.external_portions(name).await.map(Some);
+        }
+        _ => return Ok(None),
+    };
+    let namespace: String = asked.query.home_namespace().unwrap_or_default().to_owned();
+    Ok(Some(Answer {
+        value: values_of(["Namespace", "", &metric], vec![namespace], reading),
+        warnings,
+    }))
+}
+
+/// `None` if the external metric is the members' own.
+pub async fn external(app: &App, call: &Call, asked: &FleetQuery) -> Derived<ExternalValue> {
+    let Series::External { metric } = &asked.query.series else { return Ok(None) };
+    let Some(name) = metric.strip_prefix(TOTAL_PREFIX) else { return Ok(None) };
+    let selector: Selector = match &asked.query.pick {
+        Pick::Matching(selector) => selector.clone(),
+        _ => Selector::default(),
+    };
+    let deriving = Deriving::new(app, call, asked, selector)?;
+    let Answer { value: reading, warnings } =
+        deriving.total(&app.fleet.spell_pod_metric(name)).await?;
+    let value = ExternalValue { metric: metric.clone(), labels: Default::default(), reading };
+    Ok(Some(Answer { value: vec![value], warnings }))
+}
+
+/// An autoscaler lower-cases the name of an External metric, and this stands in for one.
+fn external_name(name: &str) -> String {
+    format!("{EXTERNAL_PREFIX}{}", name.to_ascii_lowercase())
+}
+
+fn values_of(
+    [kind, namespace, metric]: [&str; 3],
+    names: Vec<String>,
+    reading: Reading,
+) -> Vec<CustomValue> {
+    let context = Arc::new(ValueContext {
+        kind: kind.to_owned(),
+        namespace: namespace.to_owned(),
+        api_version: "v1".to_owned(),
+        metric: metric.to_owned(),
+        ..ValueContext::default()
+    });
+    let value = |name: String| CustomValue {
+        name: name.into(),
+        labels: None,
+        context: context.clone(),
+        reading,
+    };
+    names.into_iter().map(value).collect()
+}
+
+struct Deriving<'a> {
+    app: &'a App,
+    call: &'a Call,
+    asked: &'a FleetQuery,
+    namespace: &'a str,
+    /// Picks the pods of a total, or the series of an external metric.
+    selector: Selector,
+}
+
+impl<'a> Deriving<'a> {
+    fn new(
+        app: &'a App,
+        call: &'a Call,
+        asked: &'a FleetQuery,
+        selector: Selector,
+    ) -> Result<Self, ApiError> {
+        let namespace: Option<&str> = asked.query.home_namespace();
+        let namespace: &str =
+            namespace.ok_or_else(|| ApiError::bad_request("this metric needs one namespace"))?;
+        Ok(Self { app, call, asked, namespace, selector })
+    }
+
+    async fn total(mut self, name: &str) -> Result<Answer<Reading>, ApiError> {
+        let container = self.selector.take_container();
+        let container = container
+            .map_err(|cause| ApiError::bad_request(format!("invalid selector: {cause}")))?;
+        let total = Total { measure: Measure::named(name), container };
+        if total.container.is_some() && total.measure.resource().is_none() {
+            return Err(ApiError::bad_request(format!(
+                "{CONTAINER_KEY} applies only to CPU and memory"
+            )));
+        }
+        let pods: FleetQuery = self.allowed_query(total.measure.series()).await?;
+        self.app.fleet.total(&pods, &total).await.map_err(|error| explain(error, "the total"))
+    }
+
+    async fn external_sum(self, name: &str) -> Result<Answer<Reading>, ApiError> {
+        let external: FleetQuery = self.external_query(name).await?;
+        let answer = self.app.fleet.external_sum(&external).await;
+        answer.map_err(|error| explain(error, &format!("external metric {name:?}")))
+    }
+
+    async fn external_portions(self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
+        let external: FleetQuery = self.external_query(name).await?;
+        let answer = self.app.fleet.external_portions(&external, self.asked).await;
+        let Answer { value: Portions { pods, each }, warnings } =
+            answer.map_err(|error| explain(error, &format!("external metric {name:?}")))?;
+        Ok(Answer {
+            value: values_of(["Pod", self.namespace, &external_name(name)], pods, each),
+            warnings,
+        })
+    }
+
+    async fn external_query(&self, name: &str) -> Result<FleetQuery, ApiError> {
+        self.allowed_query(Series::External { metric: name.to_ascii_lowercase() }).await
+    }
+
+    /// The query for `series`, if the caller could ask for it directly.
+    async fn allowed_query(&self, series: Series) -> Result<FleetQuery, ApiError> {
+        let namespace: Option<String> = Some(self.namespace.to_owned());
+        let query = Query { series, namespace, pick: Pick::matching(self.selector.clone()) };
+        let (verb, [resource, name, subresource]): (&str, [&str; 3]) = match &query.series {
+            Series::Usage(kind) => ("list", [kind.resource(), "", ""]),
+            Series::Custom { resource, metric, .. } if is_path_segment(metric) => {
+                ("get", [resource, "*", metric])
+            }
+            Series::External { metric } if is_path_segment(metric) => ("list", [metric, "", ""]),
+            _ => return Err(ApiError::bad_request("a metric's name has to follow the colon")),
+        };
+        let api: Api = query.api();
+        let original = Target {
+            group: api.group().to_owned(),
+            version: api.versions()[0].to_owned(),
+            namespace: self.namespace.to_owned(),
+            resource: resource.to_owned(),
+            name: name.to_owned(),
+            subresource: subresource.to_owned(),
+            is_odd: false,
+        };
+        self.app.access.authorize(&self.call.user, verb, &original).await?;
+        Ok(FleetQuery {
+            query,
+            clusters: self.asked.clusters.clone(),
+            deadline: self.asked.deadline,
+        })
+    }
+}

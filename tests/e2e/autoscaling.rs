@@ -1,0 +1,151 @@
+//! The examples, and the stock autoscaler in a closed loop on a control plane that has no pods.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use fleet_metrics::sim::world::{Workload, World};
+use fleet_metrics::sim::{Fault, Reach, SimMember};
+use serde_json::{Value, json};
+
+use crate::harness::cluster::{Cluster, real_cluster_turn};
+use crate::harness::server::{KARMADA_APIS, Server};
+use crate::harness::{eventually, pause, simulate};
+
+const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/shop/deployments/web";
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
+/// A new pod takes its part of the load at once, and has a sample only after this long.
+const FIRST_SAMPLE: Duration = Duration::from_secs(3);
+
+/// Plays Karmada, the members' kubelets and the load.
+struct Plant {
+    members: [SimMember; 2],
+    /// In millicores, shared evenly by all pods.
+    load: u64,
+    /// When each pod started. They alternate between the members.
+    pods: Vec<Instant>,
+    /// Every replica count that the autoscaler has set.
+    history: Vec<usize>,
+}
+
+impl Plant {
+    fn step(&mut self, replicas: usize) {
+        if self.history.last() != Some(&replicas) {
+            self.history.push(replicas);
+        }
+        let mut worlds = self.members.each_ref().map(SimMember::world);
+        for number in replicas..self.pods.len() {
+            worlds[number % 2].delete_pod("shop", &format!("web-{number}"));
+        }
+        let is_first: bool = self.pods.is_empty();
+        for number in self.pods.len()..replicas {
+            let started = (!is_first).then(jiff::Timestamp::now);
+            let pod = Workload { started, ..Workload::new(&[("app", "web")], 0, 1) };
+            worlds[number % 2].put_pod("shop", &format!("web-{number}"), pod);
+        }
+        self.pods.resize(replicas, Instant::now());
+        for (number, started) in self.pods.iter().enumerate() {
+            let pod: &mut Workload =
+                worlds[number % 2].pod_mut("shop", &format!("web-{number}")).unwrap();
+            pod.cpu_nanos = self.load * 1_000_000 / replicas as u64;
+            pod.is_unsampled = started.elapsed() < FIRST_SAMPLE;
+        }
+    }
+}
+
+async fn follow_the_deployment(control_plane: &Cluster, plant: &RefCell<Plant>) {
+    loop {
+        let deployment: Value = control_plane.admin.get(DEPLOYMENT).await.json();
+        let replicas: &Value = &deployment["spec"]["replicas"];
+        plant.borrow_mut().step(replicas.as_u64().unwrap() as usize);
+        if deployment["status"]["replicas"] != *replicas {
+            control_plane
+                .patch(&format!("{DEPLOYMENT}/status"), json!({"status": {"replicas": replicas}}))
+                .await;
+        }
+        pause(100).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_stock_autoscaler_follows_the_load_of_the_whole_fleet() {
+    let _turn = real_cluster_turn().await;
+    let control_plane = Cluster::karmada().await;
+    let members = ["a", "b"].map(|name| simulate(name, World::default()));
+    for member in &members {
+        control_plane.join(&member.name, &member.access()).await;
+    }
+    let server = Server::behind(&control_plane, "--max-age=1s --max-stale=2s").await;
+    control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
+    control_plane.add_namespace("shop").await;
+    control_plane
+        .kubectl(&format!("apply -f {EXAMPLES}/web.yaml -f {EXAMPLES}/stock-autoscaler.yaml"))
+        .await
+        .unwrap();
+    // It runs under its own service account, as in Karmada, so that its stock role is what allows it.
+    let _controllers = control_plane.start_controllers(
+        "horizontalpodautoscaling --use-service-account-credentials --horizontal-pod-autoscaler-downscale-stabilization=4s",
+    );
+    let plant = RefCell::new(Plant { members, load: 400, pods: Vec::new(), history: Vec::new() });
+    // Sets the load, and returns the replica counts on the way to `replicas`, and for `seconds` after.
+    let leads_to = async |load: u64, replicas: usize, seconds: u64| {
+        plant.borrow_mut().load = load;
+        eventually("replicas", replicas, async || plant.borrow().pods.len()).await;
+        pause(seconds * 1_000).await;
+        let history: Vec<usize> = std::mem::take(&mut plant.borrow_mut().history);
+        assert_eq!(history.last(), Some(&replicas), "{history:?}");
+        history
+    };
+    let story = async {
+        // New pods warm up for the 15 s of a sample's window.
+        assert_eq!(leads_to(400, 8, 20).await, [2, 4, 8]);
+        assert_eq!(leads_to(200, 4, 6).await, [8, 4]);
+
+        plant.borrow().members[1].fail(Fault::Status(503), Reach::Metrics);
+        assert_eq!(leads_to(100, 4, 8).await, [4]);
+        assert_eq!(leads_to(600, 6, 20).await, [4, 6], "what member a shows is 300");
+        control_plane.set_ready("b", "False").await;
+        assert_eq!(leads_to(100, 6, 8).await, [6]);
+        assert_eq!(leads_to(1_000, 10, 6).await, [6, 10]);
+
+        plant.borrow().members[1].recover();
+        control_plane.set_ready("b", "True").await;
+        assert_eq!(leads_to(1_000, 20, 1).await.iter().max(), Some(&20));
+        assert!(leads_to(150, 3, 6).await.is_sorted_by(|a, b| a > b));
+    };
+    tokio::select! {
+        () = follow_the_deployment(&control_plane, &plant) => {}
+        () = story => {}
+    }
+    assert_eq!(control_plane.admin.get("/api/v1/pods").await.json()["items"], json!([]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_keda_example_can_read_its_total() {
+    let _turn = real_cluster_turn().await;
+    let (control_plane, members) = (Cluster::karmada().await, crate::harness::pair());
+    for member in &members {
+        control_plane.join(&member.name, &member.access()).await;
+    }
+    for kind in ["ScaledObject", "TriggerAuthentication"] {
+        control_plane.define("keda.sh/v1alpha1", kind, "Namespaced").await;
+    }
+    let server = Server::behind(&control_plane, "").await;
+    control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
+    control_plane.add_namespace("shop").await;
+    control_plane.kubectl(&format!("apply -f {EXAMPLES}/keda.yaml")).await.unwrap();
+    let scaled: Value = control_plane
+        .admin
+        .get("/apis/keda.sh/v1alpha1/namespaces/shop/scaledobjects/web")
+        .await
+        .json();
+    let trigger: &Value = &scaled["spec"]["triggers"][0]["metadata"];
+    let url: http::Uri = trigger["url"].as_str().unwrap().parse().unwrap();
+    let location: String =
+        format!("/{}", trigger["valueLocation"].as_str().unwrap().replace('.', "/"));
+    let token: String = control_plane.kubectl("create token total-reader -n shop").await.unwrap();
+    let reader = control_plane.admin.with_token(&token);
+    let read = async || {
+        reader.get(url.path_and_query().unwrap().as_str()).await.json().pointer(&location).cloned()
+    };
+    eventually("KEDA's value", Some(json!("100")), read).await;
+}
