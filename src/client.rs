@@ -46,10 +46,15 @@ impl Client {
         Self { session: watch::Sender::new(open_session(access)) }
     }
 
+    /// Fails if the settings are unusable.
+    pub fn checked(access: &Access) -> Result<Self, Failure> {
+        let client = Self::new(Ok(access));
+        client.session().map(|_| client)
+    }
+
     /// A client that takes on each new value of `access`.
     pub fn following(mut access: watch::Receiver<Access>) -> Result<Self, Failure> {
-        let client = Self::new(Ok(&access.borrow_and_update()));
-        client.session()?;
+        let client = Self::checked(&access.borrow_and_update())?;
         let follower: Self = client.clone();
         tokio::spawn(async move {
             while access.changed().await.is_ok() {

@@ -8,6 +8,7 @@ mod details;
 mod discovery;
 mod indexing;
 mod objects;
+pub mod prometheus;
 pub mod scrape;
 mod tables;
 mod watch;
@@ -43,8 +44,7 @@ impl Remote {
         options: &SourceOptions,
     ) -> Self {
         let connection = Arc::new(Connection::new(member.context.clone()));
-        let candidates =
-            Arc::new(Candidates::new(&connection, member.sources.doubted.clone(), options));
+        let candidates = Arc::new(Candidates::new(&connection, &member, options));
         let details: Arc<Tables<DetailsRow>> = Tables::new(&connection);
         let remote =
             Self { member: member.clone(), connection: connection.clone(), candidates, details };
@@ -56,6 +56,15 @@ impl Remote {
             remote.candidates.clone(),
         ));
         remote
+    }
+
+    /// `names` are those by which a shared store may know the member.
+    pub fn set_prometheus<'a>(
+        &self,
+        setup: Option<&Arc<prometheus::Setup>>,
+        names: impl Iterator<Item = &'a str>,
+    ) {
+        self.candidates.set_prometheus(setup, names);
     }
 
     pub fn is_at(&self, access: &Access) -> bool {

@@ -8,6 +8,7 @@ mod exporters;
 mod fault;
 mod listener;
 mod metrics;
+mod prometheus;
 mod reply;
 mod shared;
 pub mod world;

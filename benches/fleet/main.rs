@@ -12,6 +12,7 @@ mod floor;
 mod harness;
 mod layout;
 mod load;
+mod prometheus;
 mod scale;
 mod scraping;
 mod standard;
@@ -30,7 +31,7 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["standard", "large", "shapes", "scraping"])]
+    #[arg(default_values = ["standard", "large", "shapes", "scraping", "prometheus"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
@@ -46,6 +47,7 @@ enum Scenario {
     Large,
     Shapes,
     Scraping,
+    Prometheus,
     Soak,
     /// A minute at saturation, to compare two builds of ours
     Quick,
@@ -70,6 +72,7 @@ async fn main() {
                 Scenario::Quick => standard::quick(peer).await,
                 Scenario::Paced => standard::paced(peer).await,
                 Scenario::Scraping => scraping::run().await,
+                Scenario::Prometheus => prometheus::run().await,
                 Scenario::Soak => scale::soak().await,
             }
         };

@@ -51,8 +51,7 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
 }
 
 fn row(cluster: ClusterReport, names: &Names) -> Vec<String> {
-    // metrics.k8s.io/v1beta1 becomes "metrics", and custom.metrics.k8s.io/v1beta2 "custom".
-    let apis: Vec<&str> = cluster.apis.iter().filter_map(|api| api.split('.').next()).collect();
+    let apis: Vec<String> = cluster.apis.iter().map(|api| short_name(api)).collect();
     let cells: [Option<String>; 8] = [
         Some(names.shown(&cluster.name).to_owned()),
         Some(cluster.inventory),
@@ -68,4 +67,13 @@ fn row(cluster: ClusterReport, names: &Names) -> Vec<String> {
         .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
         .chain(cluster.reason)
         .collect()
+}
+
+/// `metrics.k8s.io/v1beta1` becomes `metrics`, and `custom.metrics.k8s.io/scraped` `custom(scraped)`.
+fn short_name(api: &str) -> String {
+    let group: &str = api.split('.').next().unwrap_or_default();
+    match api.rsplit_once('/').filter(|(_, source)| !source.starts_with("v1")) {
+        Some((_, source)) => format!("{group}({source})"),
+        None => group.to_owned(),
+    }
 }

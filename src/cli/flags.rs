@@ -19,7 +19,7 @@ pub struct ServeFlags {
     /// The control plane [default: the pod's service account, unless members come from kubeconfigs]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Rules for merging; reread when it changes
+    /// Members to exclude, rules for merging, and Prometheus queries; reread when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     #[command(flatten)]

@@ -36,9 +36,7 @@ pub fn start_fleet(
 ) -> anyhow::Result<Arc<Fleet>> {
     let path: Option<PathBuf> = flags.config.clone();
     let config = reload::follow("config", move |files| match &path {
-        Some(path) => Config::parse(&files.read(path)?)
-            .map(Arc::new)
-            .with_context(|| path.display().to_string()),
+        Some(path) => Config::load(path, files).map(Arc::new),
         None => Ok(Arc::default()),
     })?;
     let current: watch::Receiver<Arc<Config>> = config.clone();

@@ -153,6 +153,8 @@ pub(super) async fn refusal(response: Response<ReplyBody>, limits: Limits) -> Fa
 fn status_message(reply: &Reply) -> Option<String> {
     #[derive(Deserialize)]
     struct Status {
+        /// Prometheus has another word for it.
+        #[serde(alias = "error")]
         message: String,
     }
     if !reply.is_protobuf {

@@ -1,5 +1,8 @@
 //! The `--config` file: which members count, how values merge, and what becomes of namesakes.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use anyhow::{Context, anyhow, ensure};
 use serde::de::Visitor;
 use serde::{Deserialize, Deserializer};
@@ -7,6 +10,8 @@ use serde::{Deserialize, Deserializer};
 use crate::model::query::{Kind, Query, Series};
 use crate::model::text::{decode_file, yaml_problem};
 use crate::model::value::{Merge, ValueContext};
+use crate::reload::Files;
+use crate::remote::prometheus::{Declaration, Setup};
 
 const API_VERSION: &str = "fleet-metrics/v1";
 
@@ -19,6 +24,10 @@ pub struct Config {
     rules: Option<Vec<Rule>>,
     namesakes: Option<NamesakeSettings>,
     scrape: Option<ScrapeLimits>,
+    prometheus: Option<Vec<Declaration>>,
+    /// One for each of `prometheus`, once its files have been read.
+    #[serde(skip)]
+    setups: Vec<Arc<Setup>>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -99,6 +108,31 @@ impl Policy<'_> {
 }
 
 impl Config {
+    /// Reads the file, and those that it names.
+    pub fn load(path: &Path, files: &mut Files) -> anyhow::Result<Self> {
+        let mut config =
+            Self::parse(&files.read(path)?).with_context(|| path.display().to_string())?;
+        let mut read = |name: &Path| files.read(&path.with_file_name("").join(name));
+        for (position, declared) in config.prometheus.iter().flatten().enumerate() {
+            let setup = Setup::load(declared, &mut read);
+            config.setups.push(Arc::new(
+                setup.with_context(|| format!("{}: prometheus[{position}]", path.display()))?,
+            ));
+        }
+        Ok(config)
+    }
+
+    /// The first entry for the member that goes by `names`.
+    pub fn prometheus<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str> + Clone,
+    ) -> Option<&Arc<Setup>> {
+        let applies = |declared: &Declaration| {
+            declared.members.as_ref().is_none_or(|patterns| matches_any(patterns, names.clone()))
+        };
+        self.setups.get(self.prometheus.iter().flatten().position(applies)?)
+    }
+
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
         let has_content = |line: &str| !line.trim().is_empty() && !line.trim().starts_with('#');

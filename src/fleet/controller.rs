@@ -184,6 +184,9 @@ impl Controller {
                     if let Stopped::NotReady(reason) = stopped { reason } else { "excluded" };
                 tracing::info!(member = name, reason, "member stopped");
             }
+            if let Ok(Running { remote, .. }) = &outcome {
+                remote.set_prometheus(config.prometheus(listed.names()), listed.names());
+            }
             listed.remote =
                 outcome.as_ref().map(|running| running.remote.clone()).map_err(Stopped::clone);
             roster.members.extend(listed.remote.as_ref().map(|remote| remote.member.clone()));

@@ -9,9 +9,6 @@ use crate::model::pod::Stage;
 use crate::model::quantity::Quantity;
 use crate::model::value::Reading;
 
-/// Autoscalers read thousandths.
-const STEP: i128 = 1_000_000;
-
 pub struct Portions {
     /// Each name once, in order. An autoscaler uses one value for all namesakes.
     pub pods: Vec<String>,
@@ -34,7 +31,7 @@ pub fn divide(whole: Answer<Reading>, survey: Survey) -> Result<Answer<Portions>
 
 /// Autoscalers round up, so a portion that is not rounded down would cost a replica too many.
 fn portion(whole: Quantity, pods: usize) -> Quantity {
-    Quantity::from_nanos(whole.nanos() / pods.max(1) as i128 / STEP * STEP)
+    Quantity::from_nanos(whole.nanos() / pods.max(1) as i128).in_thousandths()
 }
 
 #[cfg(test)]
@@ -42,6 +39,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    const STEP: i128 = 1_000_000;
 
     proptest! {
         #![proptest_config(crate::model::seeded())]

@@ -91,6 +91,10 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
         .into_iter()
         .filter_map(|api| Some(format!("{}/{}", api.group(), member.sources.current(api)?.name())));
     let apis: Vec<String> = served.collect();
+    let source_problem = |api: Api| {
+        let source = member.sources.current(api)?;
+        source.problem().map(|cause| format!("{}: {cause}{}", source.name(), cause.cure()))
+    };
     let twin = || {
         roster
             .members
@@ -98,7 +102,7 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
             .take_while(|other| other.name() != member.name())
             .find(|other| roster.twins.kinship(other, member, None) == Kinship::Same)
     };
-    let (state, reason): (ClusterState, Option<String>) = match health.problem {
+    let (state, reason): (ClusterState, Option<String>) = match health.problem.or_else(|| Api::ALL.into_iter().find_map(source_problem)) {
         Some(problem) => (ClusterState::Failing, Some(problem)),
         None if !member.is_settled() => (ClusterState::Starting, None),
         None if !apis.iter().any(|api| api.starts_with(Api::Resource.group())) => (

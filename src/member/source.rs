@@ -24,6 +24,17 @@ pub trait Source: Send + Sync {
     /// Whether it may be asked for more objects than a query wants.
     fn can_widen(&self) -> bool;
 
+    /// Whether many queries share one request of its own. It then takes from the budget itself, and
+    /// is not asked ahead of time.
+    fn shares_requests(&self) -> bool {
+        false
+    }
+
+    /// What is wrong with it, if that is known without a query.
+    fn problem(&self) -> Option<Failure> {
+        None
+    }
+
     /// Calls `visit` with each entry for discovery, such as `pods/qps`, and whether it is namespaced.
     fn visit_metrics(&self, _visit: &mut dyn FnMut(&str, bool)) {}
 
@@ -36,25 +47,38 @@ pub trait Source: Send + Sync {
 
 /// How far one fetch has come.
 #[derive(Debug)]
-pub struct Progress(Mutex<Option<Instant>>);
+pub struct Progress {
+    silent_since: Mutex<Option<Instant>>,
+    sent_at: Mutex<Instant>,
+}
 
 impl Progress {
     pub(super) fn new(sent_at: Instant) -> Self {
-        Self(Mutex::new(Some(sent_at)))
+        Self { silent_since: Mutex::new(Some(sent_at)), sent_at: Mutex::new(sent_at) }
     }
 
     /// A part of the reply has arrived.
     pub fn heard(&self) {
-        *self.0.lock() = Some(Instant::now());
+        *self.silent_since.lock() = Some(Instant::now());
     }
 
     /// The reply is complete, so further delay is ours and not the member's.
     pub fn finish(&self) {
-        *self.0.lock() = None;
+        *self.silent_since.lock() = None;
+    }
+
+    /// The readings come from an earlier request, and their age counts from then.
+    pub fn backdate(&self, time: Instant) {
+        let mut sent_at = self.sent_at.lock();
+        *sent_at = time.min(*sent_at);
     }
 
     pub(super) fn silent_since(&self) -> Option<Instant> {
-        *self.0.lock()
+        *self.silent_since.lock()
+    }
+
+    pub(super) fn sent_at(&self) -> Instant {
+        *self.sent_at.lock()
     }
 }
 
@@ -74,6 +98,8 @@ enum Contact {
 #[derive(Default)]
 pub struct Sources {
     contact: watch::Sender<Contact>,
+    /// Those that need no route to the member, for as long as it has not been reached.
+    routeless: Mutex<Choice>,
     /// Notified when a query wanted something that they do not offer, which calls for a new look.
     pub doubted: Arc<Notify>,
 }
@@ -83,7 +109,12 @@ impl Sources {
     pub fn get(&self, api: Api) -> Option<Result<Option<Arc<dyn Source>>, Failure>> {
         match &*self.contact.borrow() {
             Contact::Pending => None,
-            Contact::Failed(failure) => Some(Err(failure.clone())),
+            Contact::Failed(failure) => Some(
+                self.routeless.lock()[api as usize]
+                    .clone()
+                    .map(Some)
+                    .ok_or_else(|| failure.clone()),
+            ),
             Contact::Made(choice) => Some(Ok(choice[api as usize].clone())),
         }
     }
@@ -99,7 +130,10 @@ impl Sources {
 
     /// Why the member has never been reached, if it was tried.
     pub fn failure(&self) -> Option<Failure> {
-        self.get(Api::Resource)?.err()
+        match &*self.contact.borrow() {
+            Contact::Failed(failure) => Some(failure.clone()),
+            Contact::Pending | Contact::Made(_) => None,
+        }
     }
 
     pub fn is_reached(&self) -> bool {
@@ -108,6 +142,10 @@ impl Sources {
 
     pub fn choose(&self, choice: Choice) {
         self.contact.send_replace(Contact::Made(choice));
+    }
+
+    pub fn choose_routeless(&self, choice: Choice) {
+        *self.routeless.lock() = choice;
     }
 
     pub fn fail(&self, cause: &Failure) {

@@ -60,6 +60,17 @@ impl Quantity {
         Ok(Self { nanos, format: if self.nanos == 0 { other.format } else { self.format } })
     }
 
+    /// Cut off towards zero at the third decimal place, which is as far as autoscalers read.
+    pub fn in_thousandths(self) -> Self {
+        const STEP: i128 = NANOS_PER_UNIT / 1_000;
+        Self { nanos: self.nanos / STEP * STEP, ..self }
+    }
+
+    /// The same number, to be written with suffixes such as `Mi` where it can be.
+    pub fn as_bytes(self) -> Self {
+        Self { format: Format::Binary, ..self }
+    }
+
     /// One of `parts` equal shares, rounded away from zero at the ninth decimal place.
     pub fn divided(self, parts: usize) -> Self {
         let parts: i128 = parts.max(1) as i128;

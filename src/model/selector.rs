@@ -28,7 +28,7 @@ struct Requirement {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Test {
+pub enum Test {
     In(Vec<String>),
     NotIn(Vec<String>),
     Exists,
@@ -67,6 +67,11 @@ impl Selector {
 
     pub fn is_empty(&self) -> bool {
         self.requirements.is_empty()
+    }
+
+    /// Each key with what it has to satisfy.
+    pub fn tests(&self) -> impl Iterator<Item = (&str, &Test)> {
+        self.requirements.iter().map(|requirement| (requirement.key.as_str(), &requirement.test))
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
@@ -121,7 +126,7 @@ impl ClusterFilter {
 }
 
 impl Test {
-    fn holds(&self, value: Option<&str>) -> bool {
+    pub fn holds(&self, value: Option<&str>) -> bool {
         let is_among = |values: &[String]| value.is_some_and(|v| values.iter().any(|x| x == v));
         let number = || value.and_then(|text| text.parse::<i64>().ok());
         match self {

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Notify;
+use parking_lot::Mutex;
 
 use super::adapter::bypass::{Bypass, MetricsServer};
 use super::adapter::{Adapter, Offer};
 use super::connection::Connection;
+use super::prometheus::{Prometheus, Setup};
 use super::scrape::{ScrapeSettings, Scraping};
+use crate::member::Member;
 use crate::member::source::{Choice, Source};
 use crate::model::query::Api;
 
@@ -21,37 +23,80 @@ pub struct SourceOptions {
 /// The sources that a member could use, with what they keep from one choice to the next.
 pub struct Candidates {
     connection: Arc<Connection>,
-    doubted: Arc<Notify>,
+    member: Arc<Member>,
     pub bypass: Arc<Bypass>,
     scraping: Scraping,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// In the order of [`Api::ALL`]; `None` until the member has been reached.
+    offers: Option<[Option<Offer>; 3]>,
+    prometheus: Option<Arc<Prometheus>>,
 }
 
 impl Candidates {
     pub fn new(
         connection: &Arc<Connection>,
-        doubted: Arc<Notify>,
+        member: &Arc<Member>,
         options: &SourceOptions,
     ) -> Self {
         Self {
             connection: connection.clone(),
-            doubted,
+            member: member.clone(),
             bypass: Arc::new(Bypass::new(connection.clone(), options.metrics_server.clone())),
             scraping: Scraping::new(connection, &options.scrape),
+            known: Mutex::default(),
         }
     }
 
-    /// A member's own API comes first, then scraping. `offers` are in the order of [`Api::ALL`].
-    pub fn choose(&self, offers: &[Option<Offer>; 3]) -> Choice {
-        Api::ALL.map(|api| {
-            let stand_in: Option<Arc<dyn Source>> = self.scraping.source(api);
-            let Some(offer) = offers[api as usize].clone() else { return stand_in };
+    pub fn set_offers(&self, offers: &[Option<Offer>; 3]) {
+        let mut known = self.known.lock();
+        known.offers = Some(offers.clone());
+        self.choose(&known);
+    }
+
+    /// `names` are those by which a shared store may know the member.
+    pub fn set_prometheus<'a>(
+        &self,
+        setup: Option<&Arc<Setup>>,
+        names: impl Iterator<Item = &'a str>,
+    ) {
+        let mut known = self.known.lock();
+        if known.prometheus.as_ref().map(|it| Arc::as_ptr(&it.setup)) != setup.map(Arc::as_ptr) {
+            let (indexes, names) =
+                (self.member.indexes.clone(), names.map(str::to_owned).collect());
+            known.prometheus =
+                setup.map(|setup| Prometheus::new(setup, &self.connection, indexes, names));
+            self.choose(&known);
+            self.member.retry_now();
+        }
+    }
+
+    /// A member's own API comes first, then Prometheus, then scraping.
+    fn choose(&self, Known { offers, prometheus }: &Known) {
+        let Some(offers) = offers else {
+            let store = prometheus.as_ref().filter(|it| it.setup.is_store());
+            return self
+                .member
+                .sources
+                .choose_routeless(Api::ALL.map(|api| store?.source(api, true)));
+        };
+        self.member.sources.choose_routeless(Choice::default());
+        self.member.sources.choose(Api::ALL.map(|api| {
+            let offer: Option<Offer> = offers[api as usize].clone();
+            let prometheus = prometheus.as_ref().and_then(|it| it.source(api, offer.is_none()));
+            let stand_in: Option<Arc<dyn Source>> =
+                prometheus.or_else(|| self.scraping.source(api));
+            let Some(offer) = offer else { return stand_in };
             Some(Arc::new(Adapter {
                 connection: self.connection.clone(),
-                doubted: self.doubted.clone(),
+                doubted: self.member.sources.doubted.clone(),
                 bypass: self.bypass.clone(),
                 offer,
                 stand_in,
             }))
-        })
+        }));
     }
 }

@@ -113,7 +113,7 @@ impl Discovery {
     }
 
     fn publish(&self) {
-        self.member.sources.choose(self.candidates.choose(&self.offers));
+        self.candidates.set_offers(&self.offers);
     }
 }
 

@@ -16,7 +16,7 @@ use super::fault::is_metrics_request;
 use super::reply::{Asked, json, status};
 use super::shared::Shared;
 use super::world::World;
-use super::{core, exporters, metrics};
+use super::{core, exporters, metrics, prometheus};
 use crate::model::protobuf;
 use crate::model::query::{Api, Kind};
 
@@ -146,6 +146,9 @@ fn route(shared: &Arc<Shared>, world: &World, asked: Asked, segments: &[&str]) -
         ),
         (None, _, ["nodes", node, "proxy", "metrics", "resource"]) => {
             exposed(exporters::kubelet(world, node))
+        }
+        (None, _, ["services", _, "proxy", "api", "v1", endpoint]) => {
+            prometheus::answer(world, &asked, endpoint)
         }
         (None, _, ["pods", pod, "proxy", "metrics"]) => exposed(exporters::pod(
             world,

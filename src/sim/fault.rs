@@ -70,6 +70,7 @@ impl Reach {
 pub(super) fn is_metrics_request(target: &str) -> bool {
     target.starts_with("/apis/")
         && target.split('?').next().unwrap_or_default().split('/').count() > 4
+        || target.contains("/proxy/api/v1/query")
 }
 
 const OPENING: &str = r#"{"kind":"List","metadata":{},"items":["#;

@@ -27,6 +27,7 @@ mod kubeconfigs;
 mod limits;
 mod merging;
 mod packaging;
+mod prometheus;
 mod scraping;
 mod seeing;
 mod totals;

@@ -3,65 +3,24 @@
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
 
 use axum::Router;
-use axum::response::{IntoResponse, Redirect};
+use axum::response::Redirect;
 use axum::routing::get;
 use fleet_metrics::client::kubeconfig;
-use fleet_metrics::client::tls::certified_key;
-use fleet_metrics::pki::YEAR;
 use fleet_metrics::server::listener::Listener;
-use fleet_metrics::server::tls::{TlsOptions, server_config};
 use fleet_metrics::sim::world::{Workload, World};
 use fleet_metrics::sim::{self, Fault, Reach};
 use serde_json::{Value, json};
 
 use crate::aggregator::{autoscale, average, scales_to};
 use crate::harness::cluster::{Cluster, real_cluster_turn, running_pod};
-use crate::harness::network::Network;
+use crate::harness::edge::Edge;
 use crate::harness::process::{Folder, Process, free_port, tool};
 use crate::harness::server::{KARMADA_APIS, Server};
 use crate::harness::{CUSTOM, METRICS, WEB_PODS, eventually, shop, simulate};
 
-/// A real API server with no metrics API, whose pods and node are loopback servers.
-struct Edge {
-    cluster: Cluster,
-    network: Network,
-}
-
 impl Edge {
-    async fn start() -> Self {
-        let network = Network::start();
-        let cluster = Cluster::start_with(&network.flag).await;
-        cluster.add_namespace("shop").await;
-        Self { cluster, network }
-    }
-
-    /// Serves `page`, which is given the seconds since the start, and returns the port.
-    async fn serve<Page: IntoResponse + Send + 'static>(
-        &self,
-        is_secure: bool,
-        page: impl Fn(f64) -> Page + Clone + Send + Sync + 'static,
-    ) -> u16 {
-        let (socket, began) =
-            (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Instant::now());
-        let identity = self.cluster.ca.serving(&["localhost"], YEAR).unwrap();
-        let key = tokio::sync::watch::channel(
-            certified_key(identity.certificate.as_bytes(), identity.key.as_bytes()).unwrap(),
-        )
-        .1;
-        let tls =
-            is_secure.then(|| Arc::new(server_config(key, &TlsOptions::default()).unwrap()).into());
-        let router =
-            Router::new().fallback(move || std::future::ready(page(began.elapsed().as_secs_f64())));
-        let port: u16 = socket.local_addr().unwrap().port();
-        tokio::spawn(
-            Listener { router, tls, max_streams: 100, closing: Default::default() }.serve(socket),
-        );
-        port
-    }
-
     /// The API server proxies only to routable addresses; the network leads this one to `port`.
     async fn add_pod(&self, name: &str, app: &str, port: u16, annotations: &[(&str, &str)]) {
         let mut pod: Value = running_pod("shop", name, json!({"app": app}));

@@ -138,6 +138,9 @@ impl Cell {
                     gate.wait_for_pass().await
                 }
             };
+            if self.shared.sources.current(self.shared.api).is_some_and(|it| it.shares_requests()) {
+                return true;
+            }
             self.slot().queue();
             tokio::select! {
                 biased;
@@ -180,8 +183,14 @@ impl Cell {
             }
         };
         report(fetched.as_ref().err());
+        let sent_at: Instant = progress.sent_at();
         let result = fetched.map(|readings| self.to_stored(readings?, sent_at));
-        self.announce(|slot| slot.finish(result, sent_at, Instant::now(), self.settings()));
+        self.announce(|slot| {
+            slot.finish(result, sent_at, Instant::now(), self.settings());
+            if source.as_ref().is_some_and(|source| source.shares_requests()) {
+                slot.forget_rhythm();
+            }
+        });
     }
 
     /// A list of a whole cluster may take as long as the member keeps sending.

@@ -208,6 +208,11 @@ impl Slot {
         self.need.take().is_some() | self.rhythm.take().is_some()
     }
 
+    /// Plans no fetch ahead of the next ask.
+    pub fn forget_rhythm(&mut self) {
+        self.rhythm = None;
+    }
+
     /// Frees its readings if a wider slot has some that were sent for later, at `sent_at`.
     pub fn supersede(&mut self, sent_at: Instant) {
         self.stored.take_if(|stored| stored.sent_at < sent_at);

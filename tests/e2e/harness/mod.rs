@@ -1,6 +1,7 @@
 //! What the tests and the benchmark share: real Kubernetes programs, our binary, and HTTP helpers.
 
 pub mod cluster;
+pub mod edge;
 pub mod http;
 pub mod network;
 pub mod process;

@@ -1,0 +1,106 @@
+//! The source for a member whose metrics are in a Prometheus: its own, or a store that many share.
+
+mod catalog;
+mod objects;
+mod promql;
+mod reply;
+mod resources;
+mod rules;
+mod server;
+mod setup;
+mod template;
+mod usage;
+mod values;
+mod view;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use super::connection::Connection;
+use crate::member::index::Indexes;
+use crate::member::source::{Fetched, Progress, Source};
+use crate::model::failure::Failure;
+use crate::model::query::{Api, Query};
+use catalog::Lister;
+use objects::Objects;
+pub use setup::{Declaration, Setup};
+use view::MemberView;
+
+/// One member's use of one entry of the config file.
+pub struct Prometheus {
+    pub setup: Arc<Setup>,
+    view: MemberView,
+}
+
+struct ApiSource(Arc<Prometheus>, Api);
+
+impl Prometheus {
+    pub fn new(
+        setup: &Arc<Setup>,
+        connection: &Arc<Connection>,
+        indexes: Arc<Indexes>,
+        names: Vec<String>,
+    ) -> Arc<Self> {
+        let lister: Arc<Lister> = setup.lister(connection);
+        let names: Vec<String> = if setup.is_store() { names } else { vec![String::new()] };
+        let objects = Objects { connection: connection.clone(), indexes };
+        Arc::new(Self { setup: setup.clone(), view: MemberView { lister, names, objects } })
+    }
+
+    /// `None` if no rule or query is for that API. Its names are listed once it `is_in_use`.
+    pub fn source(self: &Arc<Self>, api: Api, is_in_use: bool) -> Option<Arc<dyn Source>> {
+        if !self.view.rules().serve(api) {
+            return None;
+        }
+        if is_in_use {
+            self.view.lister.start();
+        }
+        Some(Arc::new(ApiSource(self.clone(), api)))
+    }
+}
+
+impl Source for ApiSource {
+    fn fetch<'a>(&'a self, query: &'a Query, progress: &'a Progress) -> BoxFuture<'a, Fetched> {
+        let view: &MemberView = &self.0.view;
+        Box::pin(async move {
+            view.lister.start();
+            let fetched: Fetched = match self.1 {
+                Api::Resource => usage::fetch(view, query, progress).await,
+                Api::Custom => values::custom(view, query, progress).await,
+                Api::External => values::external(view, query, progress).await,
+            };
+            if fetched.as_ref().is_ok_and(|found| found.as_ref().is_none_or(|it| it.is_empty())) {
+                view.lister.doubt();
+            }
+            fetched
+        })
+    }
+
+    fn name(&self) -> &'static str {
+        "prometheus"
+    }
+
+    fn can_widen(&self) -> bool {
+        true
+    }
+
+    fn shares_requests(&self) -> bool {
+        true
+    }
+
+    fn problem(&self) -> Option<Failure> {
+        self.0.view.lister.problem()
+    }
+
+    fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
+        let MemberView { lister, names, .. } = &self.0.view;
+        lister.catalog().into_iter().for_each(|catalog| catalog.visit(names, self.1, visit));
+    }
+
+    fn has_offered_metrics_since(&self, time: Instant) -> bool {
+        let MemberView { lister, names, .. } = &self.0.view;
+        names.iter().any(|name| lister.server.last_seen(name) >= Some(time))
+    }
+}

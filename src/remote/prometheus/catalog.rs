@@ -1,0 +1,258 @@
+//! Finds out which metrics the rules and queries give for each cluster, and keeps that current.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::reply::{Point, Shapes};
+use super::resources::Resource;
+use super::rules::Rules;
+use super::server::Server;
+use crate::model::failure::Failure;
+use crate::model::query::Api;
+use crate::pacing::{backoff, jittered};
+
+const INTERVAL: Duration = Duration::from_secs(600);
+/// The soonest that a query which found nothing brings on another listing.
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
+/// A listing can be heavy, so the pause after one is at least this many times as long.
+const REST_FACTOR: u32 = 50;
+const MAX_NAMES: usize = 500_000;
+pub const NAMESPACE_LABEL: &str = "namespace";
+
+/// A rule's position, and the name of the series that it is applied to.
+pub type Origin = (usize, Arc<str>);
+
+struct Entry {
+    is_namespaced: bool,
+    /// `None` for a named query.
+    origin: Option<Origin>,
+}
+
+/// By cluster, the custom and the external metrics under their names in discovery.
+#[derive(Default)]
+pub struct Catalog {
+    clusters: HashMap<String, [HashMap<String, Entry>; 2]>,
+    size: usize,
+}
+
+/// What a named query's result is about: its resource, and the label that names it.
+pub fn subject(point: &Point) -> Option<(&'static str, &'static str)> {
+    let has = |label: &str| point.labels.get(label).is_some();
+    match has(NAMESPACE_LABEL) {
+        true if has("pod") => Some(("pods", "pod")),
+        true if has("service") => Some(("services", "service")),
+        _ if has("node") => Some(("nodes", "node")),
+        true => Some(("namespaces", NAMESPACE_LABEL)),
+        false => None,
+    }
+}
+
+impl Catalog {
+    fn add(&mut self, cluster: &str, api: Api, name: String, entry: Entry) -> Result<(), Failure> {
+        let names = &mut self.clusters.entry(cluster.to_owned()).or_default()
+            [usize::from(api == Api::External)];
+        self.size += usize::from(names.insert(name, entry).is_none());
+        if self.size > MAX_NAMES {
+            Err(Failure::PastLimit("metric names", MAX_NAMES))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Series without the cluster label count for everyone, so that their evaluation is refused aloud.
+    fn of<'a>(
+        &'a self,
+        names: &'a [String],
+        api: Api,
+    ) -> impl Iterator<Item = &'a HashMap<String, Entry>> {
+        let clusters = names.iter().map(String::as_str).filter(|name| !name.is_empty()).chain([""]);
+        let found = clusters
+            .filter_map(|name| self.clusters.get(name))
+            .filter(move |_| api != Api::Resource);
+        found.map(move |both| &both[usize::from(api == Api::External)])
+    }
+
+    pub fn visit(&self, names: &[String], api: Api, visit: &mut dyn FnMut(&str, bool)) {
+        self.of(names, api).flatten().for_each(|(name, entry)| visit(name, entry.is_namespaced));
+    }
+
+    /// Clients lower-case an external metric's name.
+    pub fn origin(&self, names: &[String], api: Api, wanted: &str) -> Option<Origin> {
+        let exact: Option<&Entry> = self.of(names, api).find_map(|entries| entries.get(wanted));
+        let similar = || {
+            let entries = self.of(names, api).filter(|_| api == Api::External).flatten();
+            entries
+                .filter(|(name, _)| name.eq_ignore_ascii_case(wanted))
+                .min_by_key(|(name, _)| *name)
+                .map(|(_, it)| it)
+        };
+        exact.or_else(similar)?.origin.clone()
+    }
+}
+
+#[derive(Default)]
+struct Listed {
+    /// The last one that was whole for the rules.
+    catalog: Option<Arc<Catalog>>,
+    problem: Option<Failure>,
+}
+
+/// Its task ends when it is dropped.
+pub struct Lister {
+    pub server: Arc<Server>,
+    pub rules: Arc<Rules>,
+    listed: watch::Sender<Listed>,
+    doubted: Arc<Notify>,
+    started: Once,
+    stop: CancellationToken,
+}
+
+impl Drop for Lister {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+impl Lister {
+    pub fn new(server: Arc<Server>, rules: Arc<Rules>) -> Arc<Self> {
+        let (listed, doubted, stop) = Default::default();
+        Arc::new(Self { server, rules, listed, doubted, started: Once::new(), stop })
+    }
+
+    pub fn start(&self) {
+        self.started.call_once(|| {
+            let task = follow(
+                self.server.clone(),
+                self.rules.clone(),
+                self.listed.clone(),
+                self.doubted.clone(),
+            );
+            tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
+        });
+    }
+
+    pub fn doubt(&self) {
+        self.doubted.notify_one();
+    }
+
+    pub fn problem(&self) -> Option<Failure> {
+        self.listed.borrow().problem.clone()
+    }
+
+    pub fn catalog(&self) -> Option<Arc<Catalog>> {
+        self.listed.borrow().catalog.clone()
+    }
+
+    /// Waits for the first listing. Until one has succeeded, nothing is known not to exist.
+    pub async fn first_catalog(&self) -> Result<Arc<Catalog>, Failure> {
+        let _ = self
+            .listed
+            .subscribe()
+            .wait_for(|it| it.catalog.is_some() || it.problem.is_some())
+            .await;
+        self.catalog().ok_or_else(|| self.problem().unwrap_or(Failure::Timeout))
+    }
+}
+
+async fn follow(
+    server: Arc<Server>,
+    rules: Arc<Rules>,
+    listed: watch::Sender<Listed>,
+    doubted: Arc<Notify>,
+) {
+    let mut failures: u32 = 0;
+    loop {
+        let began = Instant::now();
+        let problem: Option<Failure> = match list_rules(&server, &rules).await {
+            Ok(mut catalog) => {
+                let problem: Option<Failure> = add_queries(&server, &rules, &mut catalog).await;
+                listed.send_modify(|listed| listed.catalog = Some(Arc::new(catalog)));
+                problem
+            }
+            Err(cause) => Some(cause),
+        };
+        failures = if problem.is_some() { failures.saturating_add(1) } else { 0 };
+        let asked_for: Duration =
+            if let Some(Failure::Throttled(pause)) = problem { pause } else { Duration::ZERO };
+        listed.send_modify(|listed| listed.problem = problem);
+        if failures > 0 {
+            sleep(backoff(failures, SHORTEST_INTERVAL).max(began.elapsed()).max(asked_for)).await;
+            continue;
+        }
+        let rest: Duration = (began.elapsed() * REST_FACTOR).clamp(SHORTEST_INTERVAL, INTERVAL);
+        sleep(rest).await;
+        let _ = timeout(jittered(INTERVAL - rest, 0.8, 1.0), doubted.notified()).await;
+    }
+}
+
+async fn list_rules(server: &Server, rules: &Rules) -> Result<Catalog, Failure> {
+    let (mut catalog, mut listings): (Catalog, HashMap<&str, Shapes>) = Default::default();
+    for (position, rule) in rules.discovered.iter().enumerate() {
+        let query: &str = &rule.series_query;
+        if !listings.contains_key(query) {
+            listings.insert(query, server.list(query).await?);
+        }
+        for (cluster, series, keys) in listings.get(query).into_iter().flatten() {
+            let Some(metric) = rule.metric_name(series) else { continue };
+            let origin: Origin = (position, series.as_str().into());
+            let entry = |is_namespaced: bool| Entry { is_namespaced, origin: Some(origin.clone()) };
+            if rule.api == Api::External {
+                catalog.add(cluster, rule.api, metric, entry(true))?;
+                continue;
+            }
+            for resource in keys.iter().filter_map(|key| rule.mapping.resource(key)) {
+                catalog.add(
+                    cluster,
+                    rule.api,
+                    resource.entry(&metric),
+                    entry(resource.is_namespaced),
+                )?;
+            }
+        }
+        tokio::task::yield_now().await;
+    }
+    Ok(catalog)
+}
+
+/// One query that fails does not keep the others from being listed.
+async fn add_queries(
+    server: &Arc<Server>,
+    rules: &Rules,
+    catalog: &mut Catalog,
+) -> Option<Failure> {
+    let mut problem: Option<Failure> = None;
+    for named in &rules.queries {
+        let outcome =
+            server.evaluate(&named.query, NAMESPACE_LABEL).await.and_then(|(vector, _)| {
+                for (cluster, namespaces) in &*vector {
+                    let mut subjects: Vec<&str> = namespaces
+                        .values()
+                        .flatten()
+                        .filter_map(|it| Some(subject(it)?.0))
+                        .collect();
+                    subjects.sort_unstable();
+                    subjects.dedup();
+                    for resource in subjects.into_iter().map(Resource::of_path) {
+                        let entry = |is_namespaced: bool| Entry { is_namespaced, origin: None };
+                        catalog.add(
+                            cluster,
+                            Api::Custom,
+                            resource.entry(&named.name),
+                            entry(resource.is_namespaced),
+                        )?;
+                        if resource.kind == "Namespace" {
+                            catalog.add(cluster, Api::External, named.name.clone(), entry(true))?;
+                        }
+                    }
+                }
+                Ok(())
+            });
+        problem = problem.or(outcome.err());
+    }
+    problem
+}

@@ -1,0 +1,175 @@
+//! Talks to one Prometheus. Equal queries share one evaluation for `--max-age`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::reply::{self, Shapes, Vector};
+use crate::client::reply::{Limits, Reply};
+use crate::client::{Client, JSON};
+use crate::member::budget::{Budget, Priority};
+use crate::member::context::Settings;
+use crate::model::failure::Failure;
+use crate::model::text::url_escaped;
+use crate::remote::connection::Connection;
+
+const MAX_RESULT_BYTES: usize = 64 << 20;
+const MAX_LISTING_BYTES: usize = 128 << 20;
+const LONGEST_REQUEST: Duration = Duration::from_secs(60);
+const MAX_EVALUATIONS: usize = 10_000;
+const MAX_CLUSTERS: usize = 10_000;
+/// A query that fails is sent no more often than this.
+const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+/// A series is listed if it had a sample within this many seconds, as in prometheus-adapter.
+const LISTING_SECONDS: i64 = 600;
+/// Thanos and VictoriaMetrics then fail instead of leaving out a store that is down.
+const WHOLE_OR_NOTHING: &str = "partial_response=false&deny_partial_response=1";
+
+pub enum Way {
+    /// Through a member's API server, under this path.
+    Proxy(Arc<Connection>, String),
+    Direct(Client, Box<Budget>),
+}
+
+/// A query, and the label by which its result is split into namespaces.
+type Key = (String, String);
+
+#[derive(Clone)]
+struct Evaluation {
+    sent_at: Instant,
+    outcome: watch::Receiver<Option<Result<Arc<Vector>, Failure>>>,
+}
+
+pub struct Server {
+    way: Way,
+    /// Set for a store that several members share.
+    pub cluster_label: Option<String>,
+    settings: Settings,
+    evaluations: Mutex<HashMap<Key, Evaluation>>,
+    /// When the latest request was sent that showed any series of each cluster.
+    seen: Mutex<HashMap<String, Instant>>,
+}
+
+impl Server {
+    pub fn new(way: Way, cluster_label: Option<String>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            way,
+            cluster_label,
+            settings,
+            evaluations: Mutex::default(),
+            seen: Mutex::default(),
+        })
+    }
+
+    /// The result, and when it was asked for.
+    pub async fn evaluate(
+        self: &Arc<Self>,
+        query: &str,
+        namespace_label: &str,
+    ) -> Result<(Arc<Vector>, Instant), Failure> {
+        let Evaluation { sent_at, mut outcome } =
+            self.find_or_start((query.to_owned(), namespace_label.to_owned()))?;
+        let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        Ok((outcome.unwrap_or(Err(Failure::Timeout))?, sent_at))
+    }
+
+    fn find_or_start(self: &Arc<Self>, key: Key) -> Result<Evaluation, Failure> {
+        let (mut evaluations, sent_at) = (self.evaluations.lock(), Instant::now());
+        match evaluations.get(&key) {
+            Some(known) if sent_at - known.sent_at < self.settings.max_age => {
+                return Ok(known.clone());
+            }
+            None if evaluations.len() >= MAX_EVALUATIONS => {
+                return Err(Failure::PastLimit("different queries to Prometheus", MAX_EVALUATIONS));
+            }
+            _ => {}
+        }
+        let (sender, outcome) = watch::channel(None);
+        let evaluation = Evaluation { sent_at, outcome };
+        evaluations.insert(key.clone(), evaluation.clone());
+        let server: Arc<Self> = self.clone();
+        tokio::spawn(async move {
+            let outcome: Result<Vector, Failure> = server.send(&key, sent_at).await;
+            let end: Instant = if outcome.is_ok() {
+                sent_at + server.settings.max_age
+            } else {
+                Instant::now() + FAILURE_PAUSE
+            };
+            sender.send_replace(Some(outcome.map(Arc::new)));
+            sleep_until(end).await;
+            let mut evaluations = server.evaluations.lock();
+            if evaluations.get(&key).is_some_and(|current| current.sent_at == sent_at) {
+                evaluations.remove(&key);
+            }
+        });
+        Ok(evaluation)
+    }
+
+    async fn send(
+        &self,
+        (query, namespace_label): &Key,
+        sent_at: Instant,
+    ) -> Result<Vector, Failure> {
+        // A longer wait for our own budget would pass for a member that hangs.
+        let turn = timeout(self.settings.member_timeout / 2, self.budget().take(Priority::Urgent));
+        turn.await.map_err(|_| Failure::OverBudget)?;
+        let reply: Reply =
+            self.get(&format!("query?query={}", url_escaped(query)), MAX_RESULT_BYTES).await?;
+        let labels: (Option<String>, String) =
+            (self.cluster_label.clone(), namespace_label.clone());
+        let vector: Vector =
+            reply.decode(move |body| reply::vector(body, labels.0.as_deref(), &labels.1)).await?;
+        self.note_seen(vector.keys(), sent_at);
+        Ok(vector)
+    }
+
+    pub async fn list(&self, series_query: &str) -> Result<Shapes, Failure> {
+        self.budget().take(Priority::Urgent).await;
+        let (sent_at, start) =
+            (Instant::now(), jiff::Timestamp::now().as_second() - LISTING_SECONDS);
+        let request: String =
+            format!("series?match%5B%5D={}&start={start}", url_escaped(series_query));
+        let (reply, label) =
+            (self.get(&request, MAX_LISTING_BYTES).await?, self.cluster_label.clone());
+        let shapes: Shapes =
+            reply.decode(move |body| reply::shapes(body, label.as_deref())).await?;
+        self.note_seen(shapes.iter().map(|(cluster, ..)| cluster), sent_at);
+        Ok(shapes)
+    }
+
+    pub fn last_seen(&self, cluster: &str) -> Option<Instant> {
+        self.seen.lock().get(cluster).copied()
+    }
+
+    fn note_seen<'a>(&self, clusters: impl Iterator<Item = &'a String>, sent_at: Instant) {
+        let mut seen = self.seen.lock();
+        for cluster in clusters {
+            let has_room: bool = seen.len() < MAX_CLUSTERS;
+            match seen.get_mut(cluster) {
+                Some(last) => *last = sent_at.max(*last),
+                None if has_room => _ = seen.insert(cluster.clone(), sent_at),
+                None => {}
+            }
+        }
+    }
+
+    fn budget(&self) -> &Budget {
+        match &self.way {
+            Way::Proxy(connection, _) => &connection.context.budget,
+            Way::Direct(_, budget) => budget,
+        }
+    }
+
+    async fn get(&self, request: &str, bytes: usize) -> Result<Reply, Failure> {
+        let (client, root): (&Client, &str) = match &self.way {
+            Way::Proxy(connection, path) => (&connection.client, path),
+            Way::Direct(client, _) => (client, ""),
+        };
+        let limits = Limits { silence: LONGEST_REQUEST, total: LONGEST_REQUEST, bytes };
+        client.get(&format!("{root}/api/v1/{request}&{WHOLE_OR_NOTHING}"), JSON, limits).await
+    }
+}
