@@ -29,6 +29,9 @@ pub enum Failure {
     PastLimit(&'static str, usize),
     #[error("invalid reply: {0}")]
     Invalid(String),
+    /// This one query cannot be put to the source.
+    #[error("cannot be asked: {0}")]
+    Unaskable(String),
     #[error("the reading is not a number")]
     NotANumber,
     #[error("request budget used up")]
@@ -48,6 +51,10 @@ impl Failure {
 
     pub fn settings(cause: impl Display) -> Self {
         Self::Settings(printable(&cause.to_string(), 300))
+    }
+
+    pub fn unaskable(cause: impl Display) -> Self {
+        Self::Unaskable(printable(&cause.to_string(), 200))
     }
 
     pub fn invalid(cause: impl Display) -> Self {

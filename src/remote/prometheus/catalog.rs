@@ -14,7 +14,8 @@ use super::rules::Rules;
 use super::server::Server;
 use crate::model::failure::Failure;
 use crate::model::query::Api;
-use crate::pacing::{backoff, jittered};
+use crate::pacing::jittered;
+use crate::remote::connection::pause_after;
 
 const INTERVAL: Duration = Duration::from_secs(600);
 /// The soonest that a query which found nothing brings on another listing.
@@ -168,22 +169,22 @@ async fn follow(
     let mut failures: u32 = 0;
     loop {
         let began = Instant::now();
-        let problem: Option<Failure> = match list_rules(&server, &rules).await {
-            Ok(mut catalog) => {
-                let problem: Option<Failure> = add_queries(&server, &rules, &mut catalog).await;
-                listed.send_modify(|listed| listed.catalog = Some(Arc::new(catalog)));
-                problem
+        let mut catalog: Catalog = match list_rules(&server, &rules).await {
+            Ok(catalog) => catalog,
+            Err(cause) => {
+                failures = failures.saturating_add(1);
+                let pause: Duration = pause_after(&cause, failures).max(began.elapsed());
+                listed.send_modify(|listed| listed.problem = Some(cause));
+                sleep(pause).await;
+                continue;
             }
-            Err(cause) => Some(cause),
         };
-        failures = if problem.is_some() { failures.saturating_add(1) } else { 0 };
-        let asked_for: Duration =
-            if let Some(Failure::Throttled(pause)) = problem { pause } else { Duration::ZERO };
-        listed.send_modify(|listed| listed.problem = problem);
-        if failures > 0 {
-            sleep(backoff(failures, SHORTEST_INTERVAL).max(began.elapsed()).max(asked_for)).await;
-            continue;
+        let problem: Option<Failure> = add_queries(&server, &rules, &mut catalog).await;
+        if problem.is_some() {
+            doubted.notify_one();
         }
+        listed.send_replace(Listed { catalog: Some(Arc::new(catalog)), problem });
+        failures = 0;
         let rest: Duration = (began.elapsed() * REST_FACTOR).clamp(SHORTEST_INTERVAL, INTERVAL);
         sleep(rest).await;
         let _ = timeout(jittered(INTERVAL - rest, 0.8, 1.0), doubted.notified()).await;

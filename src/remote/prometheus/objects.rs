@@ -94,7 +94,7 @@ impl Objects {
         selector: &Selector,
     ) -> Result<HashSet<(String, String)>, Failure> {
         let root: String = match resource.api_version {
-            "" => return Err(Failure::settings("only built-in resources can be")),
+            "" => return Err(Failure::unaskable("it is not a built-in resource")),
             "v1" => "/api/v1".to_owned(),
             other => format!("/apis/{other}"),
         };

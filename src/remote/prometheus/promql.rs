@@ -37,7 +37,9 @@ impl Matchers {
                 Test::Exists => (true, vec![String::new()]),
                 Test::Absent => (false, vec![String::new()]),
                 Test::Above(_) | Test::Below(_) => {
-                    return Err(Failure::settings("PromQL has no matcher for a selector's < or >"));
+                    return Err(Failure::unaskable(
+                        "PromQL has no matcher for a selector's < or >",
+                    ));
                 }
             };
             if is_label_name(key) && values.iter().all(|value| is_label_value(value)) {

@@ -75,7 +75,7 @@ impl Template {
             Piece::Text(text) => Ok(text.clone()),
             Piece::Field(own) => Ok(field(own)),
             Piece::Value { label, is_regex } => matchers.value(label, *is_regex).ok_or_else(|| {
-                Failure::settings(format!(
+                Failure::unaskable(format!(
                     "its rule needs one value of {label}; compare it with =~"
                 ))
             }),
@@ -230,7 +230,7 @@ mod tests {
             (r#"{q="<<.LabelValuesByName.ns>>-jobs"}"#, r#"{q="shop-jobs"}"#),
             (
                 r#"{q="x-<<.LabelValuesByName.pod>>"}"#,
-                "unusable settings: its rule needs one value of pod; compare it with =~",
+                "cannot be asked: its rule needs one value of pod; compare it with =~",
             ),
             (
                 r#"{a="\""} > <<.LabelValuesByName.verb>>"#,

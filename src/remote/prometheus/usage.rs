@@ -90,7 +90,7 @@ async fn evaluate<'a>(
     progress: &Progress,
 ) -> Result<Option<Evaluated<'a>>, Failure> {
     let label = |plural: &str| {
-        let cause = || Failure::settings(format!("its resourceRules name no label for {plural}"));
+        let cause = || Failure::unaskable(format!("its resourceRules name no label for {plural}"));
         rule.mapping.label(plural, "").ok_or_else(cause)
     };
     let (object_label, namespace_label, container_label, template) = match query.kind() {

@@ -135,7 +135,7 @@ fn matchers(
     namespace: Option<&str>,
 ) -> Result<Option<Matchers>, Failure> {
     let Some(namespace) = namespace else { return Matchers::of(selector) };
-    let cause = || Failure::settings("its rule's `resources` name no label for the namespace");
+    let cause = || Failure::unaskable("its rule's `resources` name no label for the namespace");
     let label: &str = rule.mapping.namespace_label().ok_or_else(cause)?;
     Ok(Matchers::of(selector)?.and_then(|matchers| matchers.in_namespace(label, namespace)))
 }
