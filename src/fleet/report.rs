@@ -95,6 +95,7 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
         let source = member.sources.current(api)?;
         source.problem().map(|cause| format!("{}: {cause}{}", source.name(), cause.cure()))
     };
+    let remark = Api::ALL.into_iter().find_map(|api| member.sources.current(api)?.remark());
     let twin = || {
         roster
             .members
@@ -105,6 +106,7 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
     let (state, reason): (ClusterState, Option<String>) = match health.problem.or_else(|| Api::ALL.into_iter().find_map(source_problem)) {
         Some(problem) => (ClusterState::Failing, Some(problem)),
         None if !member.is_settled() => (ClusterState::Starting, None),
+        None if remark.is_some() => (ClusterState::Ready, remark),
         None if !apis.iter().any(|api| api.starts_with(Api::Resource.group())) => (
             ClusterState::Ready,
             Some("it does not serve metrics.k8s.io; install metrics-server there, or use --scrape-kubelets".to_owned()),

@@ -35,6 +35,11 @@ pub trait Source: Send + Sync {
         None
     }
 
+    /// What may be a mistake in its settings, though nothing fails.
+    fn remark(&self) -> Option<String> {
+        None
+    }
+
     /// Calls `visit` with each entry for discovery, such as `pods/qps`, and whether it is namespaced.
     fn visit_metrics(&self, _visit: &mut dyn FnMut(&str, bool)) {}
 

@@ -1,11 +1,10 @@
 //! A compact label set, shared between the objects that carry it.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use serde::de::Error as _;
+use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// One allocation, and cheap to clone.
@@ -92,10 +91,31 @@ pub struct Borrowed<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 impl<'de> Deserialize<'de> for Labels {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let pairs: Option<BTreeMap<Borrowed<'de>, Borrowed<'de>>> =
-            Deserialize::deserialize(deserializer)?;
-        Self::new(pairs.iter().flatten().map(|(key, value)| (&*key.0, &*value.0)))
-            .ok_or_else(|| D::Error::custom("a label holds a NUL"))
+        deserializer.deserialize_any(LabelsVisitor)
+    }
+}
+
+/// Reads a map, or `null`.
+struct LabelsVisitor;
+
+impl<'de> Visitor<'de> for LabelsVisitor {
+    type Value = Labels;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("labels")
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Labels, E> {
+        Ok(Labels::default())
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Labels, M::Error> {
+        let mut pairs: Vec<(Borrowed<'de>, Borrowed<'de>)> = Vec::new();
+        while let Some(pair) = map.next_entry()? {
+            pairs.push(pair);
+        }
+        Labels::new(pairs.iter().map(|(key, value)| (&*key.0, &*value.0)))
+            .ok_or_else(|| M::Error::custom("a label holds a NUL"))
     }
 }
 

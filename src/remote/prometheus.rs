@@ -1,6 +1,7 @@
 //! The source for a member whose metrics are in a Prometheus: its own, or a store that many share.
 
 mod catalog;
+mod liveness;
 mod objects;
 mod promql;
 mod reply;
@@ -94,6 +95,14 @@ impl Source for ApiSource {
         self.0.view.lister.problem()
     }
 
+    fn remark(&self) -> Option<String> {
+        let MemberView { lister, names, .. } = &self.0.view;
+        let (label, _) = lister.server.cluster_label.as_ref().zip(lister.catalog())?;
+        let liveness = lister.server.liveness.lock();
+        let is_unknown: bool = names.iter().all(|name| liveness.last_sign(name).is_none());
+        is_unknown.then(|| format!("the store shows no series whose label {label} is its name"))
+    }
+
     fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
         let MemberView { lister, names, .. } = &self.0.view;
         lister.catalog().into_iter().for_each(|catalog| catalog.visit(names, self.1, visit));
@@ -101,6 +110,6 @@ impl Source for ApiSource {
 
     fn has_offered_metrics_since(&self, time: Instant) -> bool {
         let MemberView { lister, names, .. } = &self.0.view;
-        names.iter().any(|name| lister.server.last_seen(name) >= Some(time))
+        lister.has_sign_since(names, time)
     }
 }

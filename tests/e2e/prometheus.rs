@@ -23,7 +23,7 @@ use crate::harness::edge::Edge;
 use crate::harness::process::{Folder, Process, fleet_metrics, free_port, tool};
 use crate::harness::server::{KARMADA_APIS, Server};
 use crate::harness::{
-    CUSTOM, EXTERNAL, METRICS, WEB_HITS, WEB_PODS, eventually, pair, shop, simulate,
+    CUSTOM, EXTERNAL, METRICS, WEB_HITS, WEB_PODS, eventually, pair, pause, shop, simulate,
 };
 
 const RULES: &str = r#"
@@ -68,6 +68,7 @@ app_busy{{{web},verb="axb"}} 2
 app_busy{{cluster="{name}",namespace="shop",pod="db-0",verb="get"}} 5
 app_busy{{cluster="{name}",namespace="shop",pod="gone",verb="get"}} 999
 app_busy{{cluster="{name}",namespace="bank",pod="web-{name}",verb="get"}} 999
+up{{cluster="{name}"}} 1
 app_ratio{{{web}}} {ratio}
 app_hits{{cluster="{name}",namespace="shop",service="web"}} {load}
 app_heat{{cluster="{name}",node="node-{name}",namespace="system"}} {load}
@@ -99,17 +100,23 @@ async fn listen(router: Router, tls: Option<Arc<rustls::ServerConfig>>) -> u16 {
 struct Database {
     port: u16,
     process: Process,
+    /// Lines that hold this text are no longer exposed.
+    withheld: Arc<Mutex<Option<&'static str>>>,
     _folder: Folder,
 }
 
 /// Runs `program`, which scrapes the exposition of these members every second.
 async fn database(program: &str, members: &'static [(&str, f64)]) -> Database {
-    let began = Instant::now();
+    let (began, withheld) = (Instant::now(), Arc::<Mutex<Option<&str>>>::default());
+    let hidden = withheld.clone();
     let page = move || {
         let texts = members
             .iter()
             .map(|(name, load)| exposition(name, *load, began.elapsed().as_secs_f64()));
-        std::future::ready(texts.collect::<String>())
+        let is_exposed = |line: &&str| hidden.lock().is_none_or(|text| !line.contains(text));
+        std::future::ready(
+            texts.collect::<String>().split_inclusive('\n').filter(is_exposed).collect::<String>(),
+        )
     };
     let target: u16 = listen(Router::new().fallback(page), None).await;
     let (folder, port) = (Folder::default(), free_port());
@@ -133,7 +140,7 @@ async fn database(program: &str, members: &'static [(&str, f64)]) -> Database {
     let has_data =
         async || caller.get("/api/v1/query?query=node_used").await.text().contains("node-");
     eventually(program, true, has_data).await;
-    Database { port, process, _folder: folder }
+    Database { port, process, withheld, _folder: folder }
 }
 
 fn without_apis(name: &str, load: u64) -> SimMember {
@@ -243,6 +250,39 @@ async fn one_store_serves_the_fleet() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_series_may_go_but_a_member_may_not_fall_silent() {
+    let store: Database = database("prometheus", &[("a", 60.0), ("b", 40.0)]).await;
+    let (members, folder) =
+        (["a", "b", "misspelt"].map(|name| without_apis(name, 1)), Folder::default());
+    folder.write("members", sim::kubeconfig(&members));
+    let (url, queries) = (
+        format!("http://127.0.0.1:{}", store.port),
+        json!([{"name": "hits", "query": "app_hits"}]),
+    );
+    folder.write(
+        "config",
+        config(json!({"url": url, "clusterLabel": "cluster", "queries": queries})),
+    );
+    let server = Server::standalone_in(folder, "--config=config --max-age=1s --max-stale=2s").await;
+    server.settles(WEB_HITS, "web=100").await;
+    let reason = async || {
+        server.get(&format!("{METRICS}/clusters")).await.json()["items"][2]["reason"].clone()
+    };
+    eventually(
+        "the name is questioned",
+        "the store shows no series whose label cluster is its name",
+        reason,
+    )
+    .await;
+    *store.withheld.lock() = Some(r#"cluster="b""#);
+    server.settles(WEB_HITS, "503").await;
+    pause(12_000).await;
+    assert_eq!(server.brief(WEB_HITS).await, "503");
+    *store.withheld.lock() = Some(r#"app_hits{cluster="b""#);
+    server.settles(WEB_HITS, "web=60").await;
+}
+
 /// Puts `port` behind the Service monitoring/prometheus:9090.
 async fn expose(edge: &Edge, port: u16) {
     edge.cluster.add_namespace("monitoring").await;
@@ -336,7 +376,9 @@ async fn a_store_gets_its_credentials_and_one_query_and_yields_to_an_adapter() {
     let answer = move |request: Request| {
         let headers = ["authorization", "x-scope-orgid"]
             .map(|name| request.headers()[name].to_str().unwrap());
-        log.lock().push(format!("{} {}", request.uri().path(), headers.join(" ")));
+        let is_for_hits: bool = request.uri().query().unwrap().starts_with("query=hits&");
+        log.lock()
+            .extend(is_for_hits.then(|| format!("{} {}", request.uri().path(), headers.join(" "))));
         let point = |cluster: &str| json!({"metric": {"site": cluster, "namespace": "shop", "service": "web"}, "value": [1, "7"]});
         let data = json!({"resultType": "vector", "result": (["a", "b", "c", "d"].map(point))});
         std::future::ready(

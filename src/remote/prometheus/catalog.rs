@@ -1,6 +1,7 @@
 //! Finds out which metrics the rules and queries give for each cluster, and keeps that current.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -41,16 +42,25 @@ pub struct Catalog {
     size: usize,
 }
 
-/// What a named query's result is about: its resource, and the label that names it.
-pub fn subject(point: &Point) -> Option<(&'static str, &'static str)> {
-    let has = |label: &str| point.labels.get(label).is_some();
-    match has(NAMESPACE_LABEL) {
-        true if has("pod") => Some(("pods", "pod")),
-        true if has("service") => Some(("services", "service")),
-        _ if has("node") => Some(("nodes", "node")),
-        true => Some(("namespaces", NAMESPACE_LABEL)),
-        false => None,
+/// What a named query's result is about: its resource, and the object's name.
+pub fn subject(point: &Point) -> Option<(&'static str, &str)> {
+    let [mut namespace, mut pod, mut service, mut node]: [Option<&str>; 4] = [None; 4];
+    for (key, value) in point.labels.iter() {
+        match key {
+            NAMESPACE_LABEL => namespace = Some(value),
+            "pod" => pod = Some(value),
+            "service" => service = Some(value),
+            "node" => node = Some(value),
+            _ => {}
+        }
     }
+    let named = [
+        ("pods", namespace.and(pod)),
+        ("services", namespace.and(service)),
+        ("nodes", node),
+        ("namespaces", namespace),
+    ];
+    named.into_iter().find_map(|(resource, name)| Some((resource, name?)))
 }
 
 impl Catalog {
@@ -109,6 +119,8 @@ pub struct Lister {
     pub rules: Arc<Rules>,
     listed: watch::Sender<Listed>,
     doubted: Arc<Notify>,
+    /// Set to have the next listing check which clusters are alive.
+    suspected: Arc<AtomicBool>,
     started: Once,
     stop: CancellationToken,
 }
@@ -122,7 +134,15 @@ impl Drop for Lister {
 impl Lister {
     pub fn new(server: Arc<Server>, rules: Arc<Rules>) -> Arc<Self> {
         let (listed, doubted, stop) = Default::default();
-        Arc::new(Self { server, rules, listed, doubted, started: Once::new(), stop })
+        Arc::new(Self {
+            server,
+            rules,
+            listed,
+            doubted,
+            suspected: Arc::new(true.into()),
+            started: Once::new(),
+            stop,
+        })
     }
 
     pub fn start(&self) {
@@ -132,6 +152,7 @@ impl Lister {
                 self.rules.clone(),
                 self.listed.clone(),
                 self.doubted.clone(),
+                self.suspected.clone(),
             );
             tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
         });
@@ -139,6 +160,17 @@ impl Lister {
 
     pub fn doubt(&self) {
         self.doubted.notify_one();
+    }
+
+    /// Whether one of these clusters was alive at or after `time`. If not, that is looked into.
+    pub fn has_sign_since(&self, names: &[String], time: Instant) -> bool {
+        let has_sign: bool =
+            names.iter().any(|name| self.server.liveness.lock().last_sign(name) >= Some(time));
+        if !has_sign {
+            self.suspected.store(true, Ordering::Relaxed);
+            self.doubt();
+        }
+        has_sign
     }
 
     pub fn problem(&self) -> Option<Failure> {
@@ -165,6 +197,7 @@ async fn follow(
     rules: Arc<Rules>,
     listed: watch::Sender<Listed>,
     doubted: Arc<Notify>,
+    suspected: Arc<AtomicBool>,
 ) {
     let mut failures: u32 = 0;
     loop {
@@ -185,6 +218,9 @@ async fn follow(
         }
         listed.send_replace(Listed { catalog: Some(Arc::new(catalog)), problem });
         failures = 0;
+        if suspected.swap(false, Ordering::Relaxed) {
+            server.check_liveness().await;
+        }
         let rest: Duration = (began.elapsed() * REST_FACTOR).clamp(SHORTEST_INTERVAL, INTERVAL);
         sleep(rest).await;
         let _ = timeout(jittered(INTERVAL - rest, 0.8, 1.0), doubted.notified()).await;

@@ -1,7 +1,8 @@
 //! Reads the replies of Prometheus's HTTP API.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
+use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -12,6 +13,7 @@ use crate::model::quantity::Quantity;
 use crate::model::value::Reading;
 
 const MAX_SERIES: usize = 200_000;
+const NO_VECTOR: &str = "the query gives no instant vector";
 /// The last second of the year 9999.
 const LATEST_TIME: f64 = 253_402_207_200.0;
 
@@ -62,32 +64,12 @@ pub fn vector(
     cluster_label: Option<&str>,
     namespace_label: &str,
 ) -> Result<Vector, Failure> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Data<'a> {
-        result_type: &'a str,
-        #[serde(borrow)]
-        result: &'a RawValue,
-    }
-    #[derive(Deserialize)]
-    struct Item<'a> {
-        metric: Labels,
-        #[serde(borrow)]
-        value: (f64, &'a str),
-    }
-    let Data { result_type, result } = open(body)?;
-    let items: Vec<Item<'_>> = match result_type {
-        "vector" => parse(result.get().as_bytes())?,
-        "scalar" => {
-            vec![Item { metric: Labels::default(), value: parse(result.get().as_bytes())? }]
-        }
-        _ => return Err(Failure::invalid("the query gives no instant vector")),
-    };
+    let items: Vec<Item<'_>> = items(body)?;
     if items.len() > MAX_SERIES {
         return Err(Failure::PastLimit("series in one result", MAX_SERIES));
     }
-    let mut vector = Vector::new();
-    for Item { metric, value: (time, text) } in items {
+    let mut groups: HashMap<(&str, &str), Vec<Point>> = HashMap::default();
+    for Item { metric, value: (time, text) } in &items {
         let cluster: &str = cluster_label.map_or(Ok(""), |label| {
             let cause = || {
                 Failure::invalid(format!(
@@ -96,17 +78,62 @@ pub fn vector(
             };
             metric.get(label).filter(|name| !name.is_empty()).ok_or_else(cause)
         })?;
-        let number: f64 = text.parse().map_err(|_| Failure::invalid("a value is no number"))?;
-        let value: Option<Quantity> =
-            number.is_finite().then(|| format!("{number:.9}").parse().ok()).flatten();
         let timestamp: Option<i64> = Some(time.clamp(0.0, LATEST_TIME) as i64);
-        let namespace: String = metric.get(namespace_label).unwrap_or_default().to_owned();
-        vector.entry(cluster.to_owned()).or_default().entry(namespace).or_default().push(Point {
-            labels: metric.without(|key| Some(key) == cluster_label),
-            reading: value.map(|value| Reading { value, timestamp, window_seconds: None }),
-        });
+        let reading: Option<Reading> =
+            quantity(text)?.map(|value| Reading { value, timestamp, window_seconds: None });
+        let labels: Labels = match cluster_label {
+            Some(label) => metric.without(|key| key == label),
+            None => metric.clone(),
+        };
+        let namespace: &str = metric.get(namespace_label).unwrap_or_default();
+        groups.entry((cluster, namespace)).or_default().push(Point { labels, reading });
+    }
+    let mut vector = Vector::default();
+    for ((cluster, namespace), points) in groups {
+        vector.entry(cluster.to_owned()).or_default().insert(namespace.to_owned(), points);
     }
     Ok(vector)
+}
+
+#[derive(Deserialize)]
+struct Item<'a> {
+    metric: Labels,
+    #[serde(borrow)]
+    value: (f64, &'a str),
+}
+
+/// The usual kind of result is tried first, so that a large one is read only once.
+fn items(body: &[u8]) -> Result<Vec<Item<'_>>, Failure> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Data<'a, T> {
+        result_type: &'a str,
+        result: T,
+    }
+    let cause: Failure = match open::<Data<'_, Vec<Item<'_>>>>(body) {
+        Ok(Data { result_type: "vector", result }) => return Ok(result),
+        Ok(_) => Failure::invalid(NO_VECTOR),
+        Err(cause) => cause,
+    };
+    match open::<Data<'_, &RawValue>>(body)? {
+        Data { result_type: "vector", .. } => Err(cause),
+        Data { result_type: "scalar", result } => {
+            Ok(vec![Item { metric: Labels::default(), value: parse(result.get().as_bytes())? }])
+        }
+        _ => Err(Failure::invalid(NO_VECTOR)),
+    }
+}
+
+/// `None` for NaN, an infinity, or a number beyond any quantity.
+fn quantity(text: &str) -> Result<Option<Quantity>, Failure> {
+    let number: f64 = text.parse().map_err(|_| Failure::invalid("a value is no number"))?;
+    // Rounding drops the noise of floating point. Above a million there is none to drop, and the
+    // product would add some.
+    let nanos: Option<i128> = match number.abs() < 1e6 {
+        true => Some((number * 1e9).round() as i128),
+        false => text.parse().ok().map(Quantity::nanos),
+    };
+    Ok(nanos.map(Quantity::from_nanos))
 }
 
 /// A series without the cluster label is under the empty name.
@@ -179,7 +206,7 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn a_number_keeps_its_value(thousandths in -1_000_000_000..1_000_000_000_i64) {
+        fn a_number_keeps_its_value(thousandths in prop_oneof![-1_000_000_000..1_000_000_000_i64, 0..1_i64 << 49]) {
             let read: Quantity = value("", r#""c":"a""#, &(thousandths as f64 / 1e3).to_string()).parse().unwrap();
             prop_assert_eq!(read.nanos(), i128::from(thousandths) * 1_000_000);
         }

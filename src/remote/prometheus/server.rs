@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::liveness::{Liveness, scrapes_query};
 use super::reply::{self, Shapes, Vector};
 use crate::client::reply::{Limits, Reply};
 use crate::client::{Client, JSON};
@@ -21,7 +22,6 @@ const MAX_RESULT_BYTES: usize = 64 << 20;
 const MAX_LISTING_BYTES: usize = 128 << 20;
 const LONGEST_REQUEST: Duration = Duration::from_secs(60);
 const MAX_EVALUATIONS: usize = 10_000;
-const MAX_CLUSTERS: usize = 10_000;
 /// A query that fails is sent no more often than this.
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
 /// A series is listed if it had a sample within this many seconds, as in prometheus-adapter.
@@ -50,8 +50,7 @@ pub struct Server {
     pub cluster_label: Option<String>,
     settings: Settings,
     evaluations: Mutex<HashMap<Key, Evaluation>>,
-    /// When the latest request was sent that showed any series of each cluster.
-    seen: Mutex<HashMap<String, Instant>>,
+    pub liveness: Mutex<Liveness>,
 }
 
 impl Server {
@@ -61,7 +60,7 @@ impl Server {
             cluster_label,
             settings,
             evaluations: Mutex::default(),
-            seen: Mutex::default(),
+            liveness: Mutex::default(),
         })
     }
 
@@ -123,7 +122,7 @@ impl Server {
             (self.cluster_label.clone(), namespace_label.clone());
         let vector: Vector =
             reply.decode(move |body| reply::vector(body, labels.0.as_deref(), &labels.1)).await?;
-        self.note_seen(vector.keys(), sent_at);
+        self.liveness.lock().note_shown(vector.keys(), sent_at);
         Ok(vector)
     }
 
@@ -137,23 +136,16 @@ impl Server {
             (self.get(&request, MAX_LISTING_BYTES).await?, self.cluster_label.clone());
         let shapes: Shapes =
             reply.decode(move |body| reply::shapes(body, label.as_deref())).await?;
-        self.note_seen(shapes.iter().map(|(cluster, ..)| cluster), sent_at);
+        self.liveness.lock().note_shown(shapes.iter().map(|(cluster, ..)| cluster), sent_at);
         Ok(shapes)
     }
 
-    pub fn last_seen(&self, cluster: &str) -> Option<Instant> {
-        self.seen.lock().get(cluster).copied()
-    }
-
-    fn note_seen<'a>(&self, clusters: impl Iterator<Item = &'a String>, sent_at: Instant) {
-        let mut seen = self.seen.lock();
-        for cluster in clusters {
-            let has_room: bool = seen.len() < MAX_CLUSTERS;
-            match seen.get_mut(cluster) {
-                Some(last) => *last = sent_at.max(*last),
-                None if has_room => _ = seen.insert(cluster.clone(), sent_at),
-                None => {}
-            }
+    /// A failure leaves what is known as it is, which errs towards a missing share.
+    pub async fn check_liveness(self: &Arc<Self>) {
+        if let Ok((vector, sent_at)) =
+            self.evaluate(&scrapes_query(self.cluster_label.as_deref()), "").await
+        {
+            self.liveness.lock().note_scrapes(&vector, sent_at);
         }
     }
 

@@ -31,9 +31,9 @@ pub async fn custom(view: &MemberView, query: &Query, progress: &Progress) -> Fe
         let points: Points<'_> = evaluate_named(view, &named.query, progress).await?;
         let found = points.within(home).filter(|point| selector.matches(&point.labels)).filter_map(
             |point| {
-                let (_, label) = subject(point)
+                let (_, name) = subject(point)
                     .filter(|(own, _)| *own == resource.plural && resource.group.is_empty())?;
-                Some(((namespace, point.labels.get(label)?), point.reading))
+                Some(((namespace, name), point.reading))
             },
         );
         return describe(view, query, &resource, metric, found.collect()).await;
