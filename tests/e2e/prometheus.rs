@@ -320,9 +320,9 @@ async fn the_autoscaler_scales_on_a_rate_from_two_members_without_adapters() {
             .await;
         // Only the roles that we ship.
         for command in [
-            "apply -f manifests/member/cluster-role.yaml -f manifests/member/prometheus.yaml",
+            "apply -f manifests/member",
             "create clusterrolebinding member --clusterrole=fleet-metrics-member --user=alice",
-            "-n monitoring create rolebinding prometheus --role=fleet-metrics-prometheus --user=alice",
+            "-n monitoring create rolebinding prometheus --clusterrole=fleet-metrics-prometheus --user=alice",
         ] {
             edge.cluster.kubectl(command).await.unwrap();
         }
