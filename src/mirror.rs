@@ -133,13 +133,7 @@ impl<T: PartialEq + Send + 'static> Mirror<T> {
         changed: Arc<Notify>,
         reduce: fn(DynamicObject) -> T,
     ) -> Self {
-        Self::spawn(Follower {
-            selection,
-            contents: Arc::default(),
-            changed,
-            reduce,
-            reports_objects: true,
-        })
+        Self::spawn(selection, changed, reduce, true)
     }
 
     /// For objects that change often: `changed` hears only of the progress.
@@ -148,16 +142,17 @@ impl<T: PartialEq + Send + 'static> Mirror<T> {
         changed: Arc<Notify>,
         reduce: fn(DynamicObject) -> T,
     ) -> Self {
-        Self::spawn(Follower {
-            selection,
-            contents: Arc::default(),
-            changed,
-            reduce,
-            reports_objects: false,
-        })
+        Self::spawn(selection, changed, reduce, false)
     }
 
-    fn spawn(follower: Follower<T>) -> Self {
+    fn spawn(
+        selection: Selection,
+        changed: Arc<Notify>,
+        reduce: fn(DynamicObject) -> T,
+        reports_objects: bool,
+    ) -> Self {
+        let follower =
+            Follower { selection, contents: Arc::default(), changed, reduce, reports_objects };
         Self {
             contents: follower.contents.clone(),
             _task: AbortOnDropHandle::new(tokio::spawn(follower.run())),

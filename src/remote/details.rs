@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
-use super::objects::Object;
+use super::objects::{Object, part};
 use super::tables::Row;
 use crate::model::failure::Failure;
 use crate::model::pod::{Container, PodDetails, Readiness, Requests, Stage};
@@ -68,11 +66,6 @@ impl Amounts {
             parse(self.memory).map_err(Failure::invalid)?,
         ])
     }
-}
-
-fn part<T: DeserializeOwned + Default>(raw: Option<&RawValue>) -> Result<T, Failure> {
-    let parsed = raw.map(|raw| serde_json::from_str(raw.get())).transpose();
-    Ok(parsed.map_err(Failure::invalid_json)?.unwrap_or_default())
 }
 
 fn seconds(time: Option<String>) -> Option<i64> {

@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
+use crate::model::failure::Failure;
 use crate::model::labels::Labels;
 
 #[derive(Default, Deserialize)]
@@ -55,4 +57,10 @@ pub struct Event<'a> {
     pub r#type: &'a str,
     #[serde(borrow)]
     pub object: Object<'a>,
+}
+
+/// Reads a part that was left unparsed. One that is not there gives the default.
+pub fn part<T: DeserializeOwned + Default>(raw: Option<&RawValue>) -> Result<T, Failure> {
+    let parsed = raw.map(|raw| serde_json::from_str(raw.get())).transpose();
+    Ok(parsed.map_err(Failure::invalid_json)?.unwrap_or_default())
 }

@@ -1,12 +1,10 @@
 //! What scraping has to know: where pods run, how to scrape them, and which are behind a Service.
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
 use super::endpoint::scrape_path;
 use crate::model::labels::Labels;
-use crate::remote::objects::Object;
+use crate::remote::objects::{Object, part};
 use crate::remote::tables::Row;
 
 pub struct PodFacts {
@@ -21,10 +19,6 @@ pub struct EndpointSlice {
     pub service: String,
     /// An endpoint that is no pod has an empty name.
     pub ready_pods: Vec<String>,
-}
-
-fn part<T: DeserializeOwned + Default>(raw: Option<&RawValue>) -> T {
-    raw.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
 }
 
 impl Row for Labels {
@@ -44,8 +38,11 @@ impl Row for PodFacts {
             ports: Vec<Fields>,
             container_port: u16,
         }
-        let (spec, status, metadata): (Fields, Fields, _) =
-            (part(pod.spec), part(pod.status), pod.metadata);
+        let (spec, status, metadata): (Fields, Fields, _) = (
+            part(pod.spec).unwrap_or_default(),
+            part(pod.status).unwrap_or_default(),
+            pod.metadata,
+        );
         let first_port: Option<u16> = spec
             .containers
             .iter()
@@ -55,7 +52,7 @@ impl Row for PodFacts {
         Self {
             scrape_path: scrape_path(
                 [&metadata.namespace, &metadata.name],
-                &part(metadata.annotations),
+                &part(metadata.annotations).unwrap_or_default(),
                 first_port,
             ),
             uid: metadata.uid.into_owned(),
@@ -68,7 +65,7 @@ impl Row for PodFacts {
 
 impl Row for EndpointSlice {
     fn read(slice: Object<'_>) -> Self {
-        let endpoints: Vec<serde_json::Value> = part(slice.endpoints);
+        let endpoints: Vec<serde_json::Value> = part(slice.endpoints).unwrap_or_default();
         // An unknown readiness counts as ready, as it does for kube-proxy.
         let ready = endpoints
             .iter()
