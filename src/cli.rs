@@ -1,5 +1,6 @@
 //! Flags, subcommands and wiring.
 
+mod agent;
 mod backend;
 mod clusters;
 mod compatibility;
@@ -19,6 +20,7 @@ mod top;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tokio::runtime::Builder;
 
 use flags::ServeFlags;
 use terminal::say;
@@ -55,6 +57,8 @@ enum Command {
     Top(top::TopFlags),
     /// Show each member's state, and why it is absent or failing
     Clusters(clusters::ClustersFlags),
+    /// Run in a member that the control plane cannot dial, and relay its metrics
+    Agent(Box<agent::AgentFlags>),
     /// Print completions for a shell
     Completion { shell: clap_complete::Shell },
     /// Print the version
@@ -83,8 +87,19 @@ pub fn run() -> ExitCode {
         .subcommand_required(is_plugin)
         .get_matches_from(std::env::args_os().map(compatibility::with_dashes));
     let cli: Cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logging::start(&cli.serve.logging, cli.command.is_some());
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let mut runtime: Builder = match &cli.command {
+        Some(Command::Agent(flags)) => {
+            logging::start(&flags.logging, false);
+            // It only copies bytes, and a thread for each of a large node's cores costs memory.
+            Builder::new_current_thread()
+        }
+        command => {
+            logging::start(&cli.serve.logging, command.is_some());
+            Builder::new_multi_thread()
+        }
+    };
+    running::allow_many_files();
+    let outcome = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(cli, &matches));
         // A hung name lookup must not hold up the exit.
         runtime.shutdown_background();
@@ -108,6 +123,7 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
         Some(Command::Disable(flags)) => install::disable(flags).await?,
         Some(Command::Top(flags)) => top::run(flags, cli.serve).await?,
         Some(Command::Clusters(flags)) => clusters::run(flags, cli.serve).await?,
+        Some(Command::Agent(flags)) => agent::run(*flags).await?,
         Some(Command::Completion { shell }) => {
             let mut script: Vec<u8> = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fleet-metrics", &mut script);

@@ -5,9 +5,11 @@
 
 pub mod access;
 mod connector;
+pub mod deflate;
 mod exec;
 mod headers;
 pub mod kubeconfig;
+pub mod link;
 pub mod objects;
 mod proxy_variables;
 pub mod reply;
@@ -20,8 +22,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, header};
+use http::{HeaderMap, Request, Response, header};
 use http_body_util::Full;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 
 use crate::model::failure::Failure;
@@ -134,6 +138,19 @@ impl Client {
         Reply::read(self.exchange(request, json, limits).await?, limits, || ()).await
     }
 
+    /// Asks to switch a new connection to another protocol. The access has to be one for that.
+    pub async fn upgrade(
+        &self,
+        request: http::request::Builder,
+        protocol: &str,
+    ) -> Result<(HeaderMap, TokioIo<Upgraded>), Failure> {
+        let request =
+            request.header(header::CONNECTION, "Upgrade").header(header::UPGRADE, protocol);
+        let mut response = self.exchange(request, Bytes::new(), Limits::CONTROL_PLANE).await?;
+        let upgraded = hyper::upgrade::on(&mut response).await.map_err(Failure::invalid)?;
+        Ok((response.into_parts().0.headers, TokioIo::new(upgraded)))
+    }
+
     async fn exchange(
         &self,
         request: http::request::Builder,
@@ -145,7 +162,7 @@ impl Client {
         let response = tokio::time::timeout(limits.silence, session.send(request))
             .await
             .map_err(|_| Failure::Timeout)??;
-        if response.status().is_success() {
+        if response.status().is_success() || response.status().is_informational() {
             return Ok(response);
         }
         Err(match reply::refusal(response, limits).await {

@@ -1,5 +1,6 @@
 //! The fleet as one cluster: the controller, the fan-out and the merge rules.
 
+mod agents;
 pub mod config;
 mod controller;
 mod core_objects;
@@ -36,6 +37,7 @@ use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::ClusterFilter;
 use crate::model::value::{CustomValue, ExternalValue, Merge, Reading};
 use crate::remote::SourceOptions;
+pub use agents::Agents;
 use config::{Config, Namesakes, Policy};
 use controller::Published;
 pub use core_objects::CoreObject;
@@ -89,6 +91,17 @@ impl Fleet {
 
     pub fn counters(&self) -> &Counters {
         &self.published.counters
+    }
+
+    pub fn agents(&self) -> &Agents {
+        &self.published.agents
+    }
+
+    /// The member that an agent means by `name`, and whether that is the name of its Karmada `Cluster`.
+    pub fn claimed_as(&self, name: &str) -> Option<(String, bool)> {
+        let roster = self.published.roster.load();
+        let listed = roster.claimed_as(name)?;
+        Some((listed.name.clone(), listed.karmada_name.as_deref() == Some(name)))
     }
 
     pub fn report(&self) -> FleetReport {

@@ -1,5 +1,6 @@
 //! Installs the server, checks on it, and removes it.
 
+pub mod agent;
 mod api_services;
 mod certificate;
 pub mod disable;

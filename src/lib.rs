@@ -3,6 +3,8 @@
 //! The library offers [`run`] and nothing else. The hidden modules are internal: they are public
 //! for this project's own tests, benchmark and fuzz targets, and change without notice.
 
+#[doc(hidden)]
+pub mod agent;
 mod cli;
 #[doc(hidden)]
 pub mod client;

@@ -67,16 +67,12 @@ impl Remote {
         self.candidates.set_prometheus(setup, names);
     }
 
-    pub fn is_at(&self, access: &Access) -> bool {
-        self.connection.access().is_some_and(|own| own.server == access.server)
-    }
-
     /// Takes on new credentials for the same cluster, and keeps the index and the caches.
     pub fn replace_access(&self, access: Result<&Access, &String>) {
         if let Ok(access) = access {
             let Access { token, basic, identity, exec, headers, .. } = access;
             let mut own = self.member.identity.lock();
-            own.address = Some(address_of(access));
+            own.address = access.link.is_none().then(|| address_of(access));
             own.credentials = identity::hash((token, basic, identity, exec, headers));
         }
         self.connection.set_access(access);

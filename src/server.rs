@@ -7,6 +7,7 @@ mod encode;
 mod guard;
 pub mod listener;
 pub mod negotiate;
+pub mod replicas;
 pub mod request;
 mod routes;
 mod status;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::routing::get;
 
-pub use app::App;
+pub use app::{App, AppOptions};
 pub use encode::usage::CLUSTER_ANNOTATION;
 
 impl App {

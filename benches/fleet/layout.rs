@@ -121,6 +121,10 @@ impl Layout {
     }
 
     pub async fn start(self) -> Fleet {
+        Fleet::join(self, self.members()).await
+    }
+
+    pub fn members(self) -> Vec<SimMember> {
         let mut worlds: Vec<World> = (0..self.members).map(|_| World::default()).collect();
         let labels: Vec<Labels> = (0..self.apps).map(app_labels).collect();
         for namespace in 0..self.namespaces {
@@ -142,7 +146,7 @@ impl Layout {
             });
             SimMember::start(&format!("member-{member:04}"), world, ROUND_TRIP).unwrap()
         };
-        Fleet::join(self, worlds.into_iter().enumerate().map(start).collect()).await
+        worlds.into_iter().enumerate().map(start).collect()
     }
 }
 

@@ -77,17 +77,17 @@ pub async fn measure(
     });
     let observe = async {
         sleep_until(warm_at).await;
-        subject.take_peak();
-        let (cpu, before) = (subject.cpu(), fleet.traffic());
+        subject.usage().take_peak();
+        let (cpu, before) = (subject.usage().cpu(), fleet.traffic());
         sleep(Duration::from_secs(window)).await;
         let (queries, after) = (latencies.borrow().len() as f64, fleet.traffic());
         Measured {
             per_second: queries / window as f64,
-            cpu_ms_per_query: milliseconds(subject.cpu() - cpu) / queries,
+            cpu_ms_per_query: milliseconds(subject.usage().cpu() - cpu) / queries,
             p99_ms: p99(latencies.take()),
             requests_per_query: (after.requests - before.requests) as f64 / queries,
             bytes_per_query: (after.bytes_sent - before.bytes_sent) as f64 / queries,
-            peak_mib: subject.take_peak(),
+            peak_mib: subject.usage().take_peak(),
             flagged_in_warm_up: flagged.get(),
         }
     };

@@ -6,6 +6,7 @@
     reason = "a wrong answer ends the run"
 )]
 
+mod agents;
 mod floor;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/e2e/harness/mod.rs"]
@@ -31,7 +32,7 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["standard", "large", "shapes", "scraping", "prometheus"])]
+    #[arg(default_values = ["standard", "large", "shapes", "scraping", "prometheus", "agents"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
@@ -48,6 +49,7 @@ enum Scenario {
     Shapes,
     Scraping,
     Prometheus,
+    Agents,
     Soak,
     /// A minute at saturation, to compare two builds of ours
     Quick,
@@ -73,6 +75,7 @@ async fn main() {
                 Scenario::Paced => standard::paced(peer).await,
                 Scenario::Scraping => scraping::run().await,
                 Scenario::Prometheus => prometheus::run().await,
+                Scenario::Agents => agents::run().await,
                 Scenario::Soak => scale::soak().await,
             }
         };

@@ -17,8 +17,8 @@ pub async fn large() {
     let layout = Layout { members: 100, namespaces: 6_667, ..STANDARD };
     let (fleet, mut report) = (layout.start().await, Report::default());
     let ours = Subject::start(&fleet, None, "").await;
-    report.add(&ours, "CPU from start to whole answers (s)", ours.cpu().as_secs_f64());
-    report.add(&ours, "peak memory until then (MiB)", ours.take_peak());
+    report.add(&ours, "CPU from start to whole answers (s)", ours.usage().cpu().as_secs_f64());
+    report.add(&ours, "peak memory until then (MiB)", ours.usage().take_peak());
     whole_list(&fleet, &ours, &mut report).await;
 
     let probes: Vec<Probe> = layout.probes(Work::Usage);
@@ -33,7 +33,7 @@ pub async fn large() {
     assert!(list.is_answered_by(&answer));
     report.add(&ours, "beside a whole list: p99 of an autoscaler query (ms)", queries);
     report.add(&ours, "beside a whole list: p99 of /readyz (ms)", health);
-    report.add(&ours, "beside a whole list: peak memory (MiB)", ours.take_peak());
+    report.add(&ours, "beside a whole list: peak memory (MiB)", ours.usage().take_peak());
 
     // On a connection of its own, as the unread answer would fill this one's window.
     let reader = ours.aggregator.with_certificate(&fleet.control_plane.front_proxy);
@@ -41,13 +41,13 @@ pub async fn large() {
         .into_iter()
         .fold(Request::get(&list.path), |request, (name, value)| request.header(name, value));
     let unread = reader.client.send(request.body(Default::default()).unwrap()).await.unwrap();
-    let before: f64 = ours.resident();
+    let before: f64 = ours.usage().resident();
     let ((), queries, _) = beside(&ours, &probes[0], pause(12_000)).await;
     report.add(&ours, "beside a reader that has stopped: p99 of a query (ms)", queries);
     report.add(
         &ours,
         "beside a reader that has stopped: growth of memory (MiB)",
-        ours.take_peak() - before,
+        ours.usage().take_peak() - before,
     );
     drop(unread);
 }
@@ -133,7 +133,7 @@ pub async fn soak() {
             report.add(
                 &ours,
                 &format!("resident memory after minute {minute} (MiB)"),
-                ours.resident(),
+                ours.usage().resident(),
             );
         }
     };

@@ -66,9 +66,9 @@ pub async fn run() {
         let observe = async {
             pause(50_000).await;
             is_warm.set(true);
-            let cpu: Duration = subject.cpu();
+            let cpu: Duration = subject.usage().cpu();
             tokio::time::sleep(WINDOW).await;
-            (subject.cpu() - cpu).as_secs_f64() / WINDOW.as_secs_f64() * 100.0
+            (subject.usage().cpu() - cpu).as_secs_f64() / WINDOW.as_secs_f64() * 100.0
         };
         let percent: f64 = tokio::select! {
             () = load => unreachable!("the load runs until it is dropped"),
@@ -94,6 +94,6 @@ pub async fn run() {
     );
     for (subject, name, percent) in <[_; 2]>::from(results) {
         report.add(&subject, &format!("{name}: CPU (% of one core)"), percent);
-        report.add(&subject, &format!("{name}: peak memory (MiB)"), subject.take_peak());
+        report.add(&subject, &format!("{name}: peak memory (MiB)"), subject.usage().take_peak());
     }
 }

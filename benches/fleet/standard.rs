@@ -93,7 +93,7 @@ pub async fn paced(other_build: Option<&str>) {
 
 /// Returns the figures of autoscaler queries at saturation.
 async fn common(fleet: &Fleet, subject: &Subject, report: &mut Report) -> Measured {
-    report.add(subject, "CPU from start to whole answers (s)", subject.cpu().as_secs_f64());
+    report.add(subject, "CPU from start to whole answers (s)", subject.usage().cpu().as_secs_f64());
     whole_list(fleet, subject, report).await;
     for (work, name) in WORKS {
         // 300 autoscalers make 20 queries a second. Each is in a namespace of its own.
@@ -141,12 +141,16 @@ async fn common(fleet: &Fleet, subject: &Subject, report: &mut Report) -> Measur
 
 pub async fn whole_list(fleet: &Fleet, subject: &Subject, report: &mut Report) {
     let probe: Probe = fleet.layout.whole_list();
-    subject.take_peak();
-    let cpu: Duration = subject.cpu();
+    subject.usage().take_peak();
+    let cpu: Duration = subject.usage().cpu();
     let waited: Duration = subject.time(&probe).await;
-    report.add(subject, "whole list from cold: CPU (ms)", milliseconds(subject.cpu() - cpu));
+    report.add(
+        subject,
+        "whole list from cold: CPU (ms)",
+        milliseconds(subject.usage().cpu() - cpu),
+    );
     report.add(subject, "whole list from cold: waiting (ms)", milliseconds(waited));
-    report.add(subject, "whole list from cold: peak memory (MiB)", subject.take_peak());
+    report.add(subject, "whole list from cold: peak memory (MiB)", subject.usage().take_peak());
 }
 
 /// Changes one pod in each of many namespaces, at staggered times, while its query is polled.

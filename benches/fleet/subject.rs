@@ -23,19 +23,27 @@ pub struct Subject {
 impl Subject {
     /// Starts ours, or `peer`, and waits until it gives whole answers about every member.
     pub async fn start(fleet: &Fleet, peer: Option<&str>, flags: &str) -> Self {
+        let subject = Self::launch(fleet, peer, flags).await;
+        subject.until_whole(fleet).await;
+        subject
+    }
+
+    pub async fn launch(fleet: &Fleet, peer: Option<&str>, flags: &str) -> Self {
         let flags: String = format!("{flags} {}", if peer.is_some() { UNLIMITED } else { "" });
         let server =
             Server::launch(peer.unwrap_or(BINARY), &fleet.control_plane, &flags).when_ready().await;
         let aggregator: Caller = server.caller.with_certificate(&fleet.control_plane.front_proxy);
-        let subject = Self { server, aggregator, is_ours: peer.is_none() };
+        Self { server, aggregator, is_ours: peer.is_none() }
+    }
+
+    pub async fn until_whole(&self, fleet: &Fleet) {
         let layout = crate::layout::Layout { apps: 1, ..fleet.layout };
         for probe in layout.probes(Work::Usage).iter().take(layout.members.div_ceil(layout.spread))
         {
-            while !probe.is_answered_by(&subject.ask(probe).await) {
+            while !probe.is_answered_by(&self.ask(probe).await) {
                 pause(500).await;
             }
         }
-        subject
     }
 
     pub fn name(&self) -> &'static str {
@@ -62,8 +70,17 @@ impl Subject {
         took
     }
 
+    pub fn usage(&self) -> Usage {
+        Usage(self.server.process.id())
+    }
+}
+
+/// Of the process with this id.
+pub struct Usage(pub u32);
+
+impl Usage {
     fn proc_file(&self, name: &str) -> String {
-        format!("/proc/{}/{name}", self.server.process.id())
+        format!("/proc/{}/{name}", self.0)
     }
 
     /// User and system time since it started.

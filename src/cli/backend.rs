@@ -23,6 +23,7 @@ use crate::inventory::kubeconfig_file::{Context, ContextFiles};
 use crate::model::scope::Scope;
 use crate::reload::Files;
 use crate::server::auth::AccessControl;
+use crate::server::{App, AppOptions};
 
 const MAX_ANSWER_BYTES: usize = 2 << 30;
 const LONGEST_ANSWER: Duration = Duration::from_secs(65);
@@ -130,8 +131,8 @@ impl BackendFlags {
         fleet.until_ready().await;
         let token: String = crate::pki::random_token()?;
         let access = AccessControl::standalone(&token, Vec::new());
-        let app =
-            crate::server::App::new(fleet, access, self_signed(&[])?.0, 1, Default::default());
+        let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
+        let app = App::new(fleet, access, self_signed(&[])?.0, options);
         Ok(Backend {
             route: Route::Local(app.router(), token),
             default_namespace: agreed.unwrap_or("default").to_owned(),

@@ -31,10 +31,20 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
     }
     let report =
         FleetReport::deserialize(&answer).context("the answer is not a list of clusters")?;
-    let headers =
-        ["NAME", "INVENTORY", "STATE", "PODS", "NODES", "APIS", "DATA AGE", "LATENCY", "REASON"]
-            .map(str::to_owned)
-            .into();
+    let headers = [
+        "NAME",
+        "INVENTORY",
+        "STATE",
+        "PODS",
+        "NODES",
+        "APIS",
+        "DATA AGE",
+        "LATENCY",
+        "ROUTE",
+        "REASON",
+    ]
+    .map(str::to_owned)
+    .into();
     say(table(
         &[headers]
             .into_iter()
@@ -52,7 +62,7 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
 
 fn row(cluster: ClusterReport, names: &Names) -> Vec<String> {
     let apis: Vec<String> = cluster.apis.iter().map(|api| short_name(api)).collect();
-    let cells: [Option<String>; 8] = [
+    let cells: [Option<String>; 9] = [
         Some(names.shown(&cluster.name).to_owned()),
         Some(cluster.inventory),
         Some(format!("{:?}", cluster.state)),
@@ -61,6 +71,7 @@ fn row(cluster: ClusterReport, names: &Names) -> Vec<String> {
         (!apis.is_empty()).then(|| apis.join(",")),
         cluster.data_age_seconds.map(|age| format!("{age:.0}s")),
         cluster.latency_seconds.map(|latency| format!("{:.0}ms", latency * 1000.0)),
+        Some(cluster.route).filter(|route| !route.is_empty()),
     ];
     cells
         .into_iter()

@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::flags::ServeFlags;
 use super::running::Signals;
 use super::standalone;
 use super::terminal::say;
 use super::top;
+use crate::agent::Agent;
+use crate::agent::allowance::Allowance;
 use crate::client::reply::Limits;
 use crate::client::{Client, JSON};
 use crate::inventory::Inventory;
@@ -22,6 +25,8 @@ const OBJECT_METRIC: &str =
 
 /// It has no metrics API, so its kubelet and its pods are scraped.
 const BARE_MEMBER: &str = "edge";
+/// The server never learns its address.
+const HIDDEN_MEMBER: &str = "asia";
 const POD_METRIC: &str =
     "/apis/custom.metrics.k8s.io/v1beta2/namespaces/shop/pods/*/requests_per_second";
 
@@ -63,10 +68,12 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
     let members = sizes
         .map(|(name, size)| SimMember::start(name, shop(name, size), Duration::from_millis(20)));
     let members: Vec<SimMember> = members.collect::<anyhow::Result<_>>()?;
-    let inventory = Inventory::fixed(
-        "demo",
-        members.iter().map(|member| (member.name.clone(), member.access())),
-    );
+    let (hidden, dialled): (Vec<&SimMember>, Vec<&SimMember>) =
+        members.iter().partition(|member| member.name == HIDDEN_MEMBER);
+    let no_address = (HIDDEN_MEMBER.to_owned(), Err("it has no address".to_owned()));
+    let listed = dialled.iter().map(|member| (member.name.clone(), Ok(member.access())));
+    let inventory = Inventory::fixed("demo", listed.chain([no_address]));
+    serve.members.accept_agents = true;
     serve.serving.write_kubeconfig = flags.write_kubeconfig;
     let scraping = &mut serve.members;
     (scraping.scrape_kubelets, scraping.scrape_pods) = (true, true);
@@ -75,6 +82,11 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
     let (server, access) = standalone::start(&serve, vec![inventory])?;
     server.fleet.until_ready().await;
 
+    for member in hidden {
+        let (server, own) = (watch::channel(access.clone()).1, watch::channel(member.access()).1);
+        let allowance = Allowance::default();
+        tokio::spawn(Agent { name: member.name.clone(), server, member: own, allowance }.run());
+    }
     let client = Client::new(Ok(&access));
     let get = async |path: &str| {
         client.get(path, JSON, Limits::CONTROL_PLANE).await?.json::<Value>().await
@@ -84,6 +96,7 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
     tokio::time::sleep(Duration::from_millis(2_500)).await;
     let usage: String = top::overview(get(PODS).await?)?;
     say(format!("{} simulated clusters answer as one at {}.", members.len(), access.server));
+    say(format!("{HIDDEN_MEMBER} cannot be dialled; its agent connects to the server."));
     say(format!(
         "{BARE_MEMBER} has no metrics API; its kubelet and its pods are scraped.\n\n{usage}\n"
     ));

@@ -63,6 +63,9 @@ pub struct MemberFlags {
     /// Requests to each member that may be sent at once
     #[arg(long, value_name = "COUNT", default_value_t = 60)]
     cluster_api_burst: u32,
+    /// Read a member through its `fleet-metrics agent`, when one connects
+    #[arg(long, switch(false))]
+    pub accept_agents: bool,
     /// In members without metrics.k8s.io, read the kubelets instead
     #[arg(long, switch(false))]
     pub scrape_kubelets: bool,

@@ -66,6 +66,9 @@ pub struct EnableFlags {
     /// Also register metrics.k8s.io/v1
     #[arg(long)]
     metrics_v1: bool,
+    /// Accept the agents of members that the control plane cannot dial
+    #[arg(long)]
+    agents: bool,
     /// Take over APIServices that point at another server; `disable` gives them back
     #[arg(long)]
     replace: bool,
@@ -161,6 +164,7 @@ pub async fn enable(
     );
     let arguments: Vec<String> = [format!("--inventory={}", names.join(","))]
         .into_iter()
+        .chain(flags.agents.then(|| "--accept-agents".to_owned()))
         .chain(flags.server_flags)
         .collect();
     check_server_flags(&arguments).context("the server's flags")?;

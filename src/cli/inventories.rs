@@ -65,7 +65,7 @@ pub struct InventoryFlags {
     metrics_server_insecure_tls: bool,
 }
 
-fn parse_key(text: &str) -> Result<Key, String> {
+pub fn parse_key(text: &str) -> Result<Key, String> {
     let parts = text
         .split_once('/')
         .filter(|(namespace, name)| is_dns_subdomain(namespace) && is_dns_subdomain(name));

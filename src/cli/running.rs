@@ -13,7 +13,8 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::flags::{ServeFlags, ServingFlags};
+use super::flags::ServeFlags;
+use crate::client::access::Access;
 use crate::client::tls::certified_key;
 use crate::fleet::Fleet;
 use crate::fleet::config::Config;
@@ -22,10 +23,11 @@ use crate::pki::{Authority, YEAR};
 use crate::reload;
 use crate::remote::SourceOptions;
 use crate::remote::adapter::bypass::MetricsServer;
-use crate::server::App;
 use crate::server::auth::AccessControl;
 use crate::server::listener::Listener;
+use crate::server::replicas::Replicas;
 use crate::server::tls::{TlsOptions, server_config};
+use crate::server::{App, AppOptions};
 
 pub type Certificate = watch::Receiver<Arc<CertifiedKey>>;
 
@@ -44,8 +46,18 @@ pub fn start_fleet(
     let options = SourceOptions {
         scrape: flags.members.scraping(keeps),
         metrics_server: metrics_server.map(Arc::new),
+        accepts_agents: flags.members.accept_agents,
     };
     Ok(Fleet::start(inventories, flags.members.settings(), options, config))
+}
+
+/// Each member and each agent takes an open file, and containers often start with room for 1,024.
+pub fn allow_many_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
 }
 
 /// A new certificate for `hosts`, with the PEM of its authority.
@@ -99,6 +111,7 @@ fn listen_for_scrapes(address: &str) -> anyhow::Result<Option<TcpListener>> {
 
 pub struct Server {
     pub fleet: Arc<Fleet>,
+    replicas: Option<Arc<Replicas>>,
     draining: CancellationToken,
     closing: CancellationToken,
     shutdown_delay: Duration,
@@ -107,7 +120,7 @@ pub struct Server {
 
 impl Server {
     pub fn start(
-        flags: &ServingFlags,
+        ServeFlags { serving: flags, members, .. }: &ServeFlags,
         socket: TcpListener,
         fleet: Arc<Fleet>,
         access: AccessControl,
@@ -127,13 +140,13 @@ impl Server {
             curves: flags.tls_curve_preferences.clone(),
         };
         let (draining, closing) = (CancellationToken::new(), CancellationToken::new());
-        let app: Arc<App> = App::new(
-            fleet.clone(),
-            access,
-            certificate.clone(),
-            flags.max_requests_inflight as usize,
-            draining.clone(),
-        );
+        let replicas: Option<Arc<Replicas>> = members.accept_agents.then(Arc::default);
+        let app_options = AppOptions {
+            max_in_flight: flags.max_requests_inflight as usize,
+            draining: draining.clone(),
+            replicas: replicas.clone(),
+        };
+        let app: Arc<App> = App::new(fleet.clone(), access, certificate.clone(), app_options);
         let listener = Listener {
             router: app.router(),
             tls: Some(Arc::new(server_config(certificate, &options)?).into()),
@@ -151,11 +164,21 @@ impl Server {
         tracing::info!(address = %socket.local_addr()?, version = env!("CARGO_PKG_VERSION"), "serving");
         Ok(Self {
             fleet,
+            replicas,
             draining,
             closing,
             shutdown_delay,
             task: tokio::spawn(listener.serve(socket)),
         })
+    }
+
+    /// Where agents are accepted, makes this replica known to the others while it is ready.
+    pub fn call_other_replicas(&self, control_plane: watch::Receiver<Access>) {
+        let (Some(replicas), fleet) = (self.replicas.clone(), self.fleet.clone()) else { return };
+        tokio::spawn(self.draining.clone().run_until_cancelled_owned(async move {
+            fleet.until_ready().await;
+            replicas.call_others(control_plane).await;
+        }));
     }
 
     /// At a signal it goes unready, serves on for the delay, and then finishes what is in flight.

@@ -83,7 +83,9 @@ async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<S
         flags.serving.secure_port.unwrap_or(443),
         flags.serving.permit_port_sharing,
     )?;
-    Server::start(&flags.serving, socket, fleet, access, certificate)
+    let server = Server::start(flags, socket, fleet, access, certificate)?;
+    server.call_other_replicas(own_access);
+    Ok(server)
 }
 
 fn serving_certificate(flags: &ServingFlags) -> anyhow::Result<Certificate> {

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde_json::Value;
 
+use super::link::Link;
+
 /// Everything is inline: files were read when this was built.
 #[derive(Clone, Default, PartialEq)]
 pub struct Access {
@@ -26,6 +28,17 @@ pub struct Access {
     pub exec: Option<ExecPlugin>,
     /// Impersonation headers.
     pub headers: Vec<(String, String)>,
+    /// With it nothing is dialled: requests go to a member's agent.
+    pub link: Option<Link>,
+    /// Only HTTP/1.1 can upgrade a connection to another protocol.
+    pub is_for_upgrade: bool,
+}
+
+impl Access {
+    pub fn through(link: Link) -> Self {
+        let server: String = "http://agent".to_owned();
+        Self { server, link: Some(link), is_direct: true, ..Self::default() }
+    }
 }
 
 /// A program that prints credentials.

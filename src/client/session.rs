@@ -17,6 +17,7 @@ use super::access::Access;
 use super::connector::Connector;
 use super::exec::ExecCredentials;
 use super::headers::{basic, bearer, header_map};
+use super::link::{CONNECTION_WINDOW, Link, STREAM_WINDOW};
 use super::tls::{self, ClientIdentity};
 use crate::model::failure::Failure;
 
@@ -37,6 +38,7 @@ pub struct Session {
     identity: Arc<ClientIdentity>,
     connector: Connector,
     lanes: Mutex<Vec<Lane>>,
+    link: Option<Link>,
 }
 
 impl Session {
@@ -60,6 +62,7 @@ impl Session {
             connector: Connector::new(access, &server, identity.clone())?,
             identity,
             lanes: Mutex::default(),
+            link: access.link.clone(),
         })
     }
 
@@ -72,6 +75,9 @@ impl Session {
         *request.uri_mut() =
             format!("{}{path}", self.base_url).parse().map_err(Failure::settings)?;
         request.headers_mut().extend(self.headers.clone());
+        if let Some(link) = &self.link {
+            return Ok(link.send(request).await?.map(|body| ReplyBody { body, _lane: None }));
+        }
         if let Some(exec) = &self.exec {
             let issued = exec.current().await?;
             if let Some(authorization) = &issued.authorization {
@@ -87,7 +93,7 @@ impl Session {
         if let (Some(exec), StatusCode::UNAUTHORIZED) = (&self.exec, response.status()) {
             exec.mark_refused();
         }
-        Ok(response.map(|body| ReplyBody { body, _lane: lane }))
+        Ok(response.map(|body| ReplyBody { body, _lane: Some(lane) }))
     }
 
     pub async fn log_in(&self) {
@@ -118,6 +124,8 @@ impl Session {
                 .http2_keep_alive_interval(PING_INTERVAL)
                 .http2_keep_alive_timeout(PING_TIMEOUT)
                 .http2_keep_alive_while_idle(true)
+                .http2_initial_stream_window_size(STREAM_WINDOW)
+                .http2_initial_connection_window_size(CONNECTION_WINDOW)
                 .build(self.connector.clone()),
         );
         lanes.push(lane.clone());
@@ -142,7 +150,7 @@ fn parse_server(server: &str) -> Result<Uri, Failure> {
 /// A response body that counts against its connection until it is dropped.
 pub struct ReplyBody {
     body: Incoming,
-    _lane: Lane,
+    _lane: Option<Lane>,
 }
 
 impl Body for ReplyBody {

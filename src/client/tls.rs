@@ -70,7 +70,8 @@ pub(super) fn for_server(
         None => trusting(access, || Ok(SYSTEM_ROOTS.clone()))?,
     };
     let mut config: ClientConfig = builder.with_client_cert_resolver(identity);
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.alpn_protocols =
+        [b"h2".to_vec(), b"http/1.1".to_vec()][usize::from(access.is_for_upgrade)..].to_vec();
     Ok(config)
 }
 

@@ -9,10 +9,12 @@ use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::agents::Agents;
 use super::config::Config;
-use super::roster::{Lapse, Listed, Roster, Stopped};
+use super::roster::{Lapse, Listed, Roster, Route, Stopped};
 use super::twins::Twins;
 use crate::client::access::Access;
+use crate::client::link::Link;
 use crate::inventory::names::{member_name, with_hash};
 use crate::inventory::{Inventory, MemberSpec, Presence, Unready, notify_on_change};
 use crate::member::Member;
@@ -25,11 +27,17 @@ use crate::remote::{Remote, SourceOptions};
 /// After this long the server is ready even if some members have not answered.
 const LONGEST_START: Duration = Duration::from_secs(30);
 
+/// For this long after that, an agent may still be on its way to a member that has no route.
+const AGENTS_ARRIVAL: Duration = Duration::from_secs(30);
 const TWIN_REVIEW: Duration = Duration::from_secs(1);
 
 struct Running {
     remote: Arc<Remote>,
+    /// The one in use: the inventory's, or an agent's link.
     access: Result<Arc<Access>, String>,
+    /// The last that the inventory gave.
+    address: Option<String>,
+    route: Route,
 }
 
 /// What the controller keeps current for everyone else.
@@ -39,6 +47,7 @@ pub struct Published {
     /// Once true, it stays true: a failing member must not take the server out of service.
     pub is_ready: watch::Sender<bool>,
     pub counters: Arc<Counters>,
+    pub agents: Arc<Agents>,
 }
 
 struct Controller {
@@ -53,6 +62,8 @@ struct Controller {
     reached: HashSet<String>,
     lapses: BTreeMap<String, Lapse>,
     problems: BTreeMap<&'static str, Failure>,
+    agents: Arc<Agents>,
+    awaits_agents: bool,
 }
 
 pub fn start(
@@ -67,6 +78,8 @@ pub fn start(
     let controller = Controller {
         inventories,
         settings,
+        awaits_agents: options.accepts_agents,
+        agents: published.agents.clone(),
         options,
         counters: published.counters.clone(),
         config,
@@ -86,6 +99,8 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
         notify_on_change(inventory.listings.clone(), changed.clone());
     }
     notify_on_change(controller.config.clone(), changed.clone());
+    notify_on_change(controller.agents.0.subscribe(), changed.clone());
+    let mut agents_due: Instant = Instant::now() + LONGEST_START + AGENTS_ARRIVAL;
     let mut reviews = tokio::time::interval(TWIN_REVIEW);
     reviews.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let latest_start: Instant = Instant::now() + LONGEST_START;
@@ -112,7 +127,10 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
         tokio::select! {
             () = review_twins => {}
             () = changed.notified() => {}
-            () = become_ready, if !is_ready => {}
+            () = become_ready, if !is_ready => agents_due = Instant::now() + AGENTS_ARRIVAL,
+            () = tokio::time::sleep_until(agents_due), if controller.awaits_agents => {
+                controller.awaits_agents = false;
+            }
         }
     }
 }
@@ -155,6 +173,8 @@ impl Controller {
                 inventory,
                 context: spec.context,
                 remote: Err(Stopped::Excluded),
+                route: Route::None,
+                karmada_name: (inventory == "karmada").then_some(spec.name),
             };
             let last: Option<Running> = previous.remove(&name);
             let last_member: Option<Arc<Member>> = last.as_ref().map(|it| it.remote.member.clone());
@@ -189,12 +209,18 @@ impl Controller {
             }
             listed.remote =
                 outcome.as_ref().map(|running| running.remote.clone()).map_err(Stopped::clone);
+            listed.route = match outcome.as_ref().map_or(Route::None, |running| running.route) {
+                Route::None | Route::Direct if spec.may_lack_route && outcome.is_ok() => {
+                    Route::Pull
+                }
+                route => route,
+            };
+            if listed.route == Route::Pull && !self.reached.contains(&name) && !self.awaits_agents {
+                roster.unrouted.insert(name.clone());
+            }
             roster.members.extend(listed.remote.as_ref().map(|remote| remote.member.clone()));
             roster.listed.push(listed);
             roster.virtual_nodes.extend(spec.virtual_node.map(|node| (name.clone(), node)));
-            if spec.may_lack_route && !self.reached.contains(&name) {
-                roster.unrouted.insert(name.clone());
-            }
             self.running.extend(outcome.map(|running| (name, running)));
         }
         for name in previous.keys() {
@@ -258,24 +284,41 @@ impl Controller {
         scope: Scope,
         running: Option<Running>,
     ) -> Running {
+        let mut address: Option<String> = access.as_ref().ok().map(|it| it.server.clone());
         // Another address may be another cluster, whose pods the old index would misdescribe.
-        let is_same = |running: &Running| {
+        let running: Option<Running> = running.filter(|running| {
             running.remote.member.scope == scope
-                && access.as_ref().map_or(true, |access| running.remote.is_at(access))
+                && running
+                    .address
+                    .as_ref()
+                    .zip(address.as_ref())
+                    .is_none_or(|(old, new)| old == new)
+        });
+        address = address.or_else(|| running.as_ref()?.address.clone());
+        let last_link = || running.as_ref()?.access.as_ref().ok()?.link.clone();
+        let through = |link: Link| Ok(Arc::new(Access::through(link)));
+        let (route, access) = match (self.agents.current(name), last_link()) {
+            (Some(link), _) => (Route::Agent, through(link)),
+            _ if access.is_ok() => (Route::Direct, access),
+            // A closed link says best why requests fail.
+            (None, Some(closed)) => (Route::LostAgent, through(closed)),
+            (None, None) => (Route::None, access),
         };
-        match running.filter(is_same) {
-            Some(running) if running.access == access => running,
+        let remote: Arc<Remote> = match running {
+            Some(running) if running.access == access => running.remote,
             Some(running) => {
-                tracing::info!(member = name, "member's credentials changed");
+                if running.route != Route::Agent && route != Route::Agent {
+                    tracing::info!(member = name, "member's credentials changed");
+                }
                 running.remote.replace_access(access.as_deref());
-                Running { access, ..running }
+                running.remote
             }
             None => {
                 tracing::info!(member = name, "member started");
                 let member = Member::start(name, scope, self.settings, &self.counters);
-                let remote = Arc::new(Remote::start(member, access.as_deref(), &self.options));
-                Running { remote, access }
+                Arc::new(Remote::start(member, access.as_deref(), &self.options))
             }
-        }
+        };
+        Running { remote, access, address, route }
     }
 }

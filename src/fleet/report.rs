@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::roster::{Listed, Roster, Stopped};
+use super::roster::{Listed, Roster, Route, Stopped};
 use super::twins::Kinship;
 use crate::member::Member;
 use crate::model::query::Api;
+
+const NO_ROUTE: &str = "it is in Pull mode and has no route: run `fleet-metrics agent` in it, or give karmada-agent a --cluster-api-endpoint that works from here";
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct FleetReport {
@@ -46,6 +48,9 @@ pub struct ClusterReport {
     pub context: Option<String>,
     pub inventory: String,
     pub state: ClusterState,
+    /// `direct`, `agent` or `none`.
+    #[serde(default)]
+    pub route: String,
     pub reason: Option<String>,
     /// Known only where the whole cluster is watched.
     pub pods: Option<usize>,
@@ -57,27 +62,36 @@ pub struct ClusterReport {
 }
 
 pub fn report(roster: &Roster, inventories: &[&'static str]) -> FleetReport {
-    let items = roster.listed.iter().map(|Listed { name, inventory, context, remote }| {
-        let report: ClusterReport = match remote {
-            Ok(remote) => describe(&remote.member, roster),
-            Err(Stopped::Excluded) => ClusterReport {
-                state: ClusterState::Excluded,
-                reason: Some(
-                    "members.exclude in the config file names it; it is not contacted".to_owned(),
-                ),
-                ..ClusterReport::default()
-            },
-            Err(Stopped::NotReady(reason)) => {
-                ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
+    let items =
+        roster.listed.iter().map(|Listed { name, inventory, context, remote, route, .. }| {
+            let report: ClusterReport = match remote {
+                Ok(remote) => describe(&remote.member, *route, roster),
+                Err(Stopped::Excluded) => ClusterReport {
+                    state: ClusterState::Excluded,
+                    reason: Some(
+                        "members.exclude in the config file names it; it is not contacted"
+                            .to_owned(),
+                    ),
+                    ..ClusterReport::default()
+                },
+                Err(Stopped::NotReady(reason)) => {
+                    ClusterReport { reason: Some(reason.clone()), ..ClusterReport::default() }
+                }
+            };
+            ClusterReport {
+                name: name.clone(),
+                context: context.clone(),
+                inventory: (*inventory).to_owned(),
+                route: match (route, remote) {
+                    (Route::Agent, _) => "agent",
+                    (Route::Direct, _) => "direct",
+                    (Route::Pull, Ok(remote)) if remote.member.sources.is_reached() => "direct",
+                    _ => "none",
+                }
+                .to_owned(),
+                ..report
             }
-        };
-        ClusterReport {
-            name: name.clone(),
-            context: context.clone(),
-            inventory: (*inventory).to_owned(),
-            ..report
-        }
-    });
+        });
     let inventories = inventories.iter().map(|name| InventoryReport {
         name: (*name).to_owned(),
         problem: roster.problems.get(name).map(ToString::to_string),
@@ -85,7 +99,7 @@ pub fn report(roster: &Roster, inventories: &[&'static str]) -> FleetReport {
     FleetReport { items: items.collect(), inventories: inventories.collect() }
 }
 
-fn describe(member: &Member, roster: &Roster) -> ClusterReport {
+fn describe(member: &Member, route: Route, roster: &Roster) -> ClusterReport {
     let health = member.context.health.report();
     let served = Api::ALL
         .into_iter()
@@ -104,6 +118,10 @@ fn describe(member: &Member, roster: &Roster) -> ClusterReport {
             .find(|other| roster.twins.kinship(other, member, None) == Kinship::Same)
     };
     let (state, reason): (ClusterState, Option<String>) = match health.problem.or_else(|| Api::ALL.into_iter().find_map(source_problem)) {
+        _ if route == Route::LostAgent => (ClusterState::Failing, Some("its agent is not connected".to_owned())),
+        Some(problem) if route == Route::Pull && !member.sources.is_reached() => {
+            (ClusterState::Failing, Some(format!("{NO_ROUTE} ({problem})")))
+        }
         Some(problem) => (ClusterState::Failing, Some(problem)),
         None if !member.is_settled() => (ClusterState::Starting, None),
         None if remark.is_some() => (ClusterState::Ready, remark),

@@ -38,6 +38,22 @@ pub struct Listed {
     /// The name of the kubeconfig context that it comes from.
     pub context: Option<String>,
     pub remote: Result<Arc<Remote>, Stopped>,
+    pub route: Route,
+    /// The name of its `Cluster`, if Karmada lists it.
+    pub karmada_name: Option<String>,
+}
+
+/// How a member is reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Route {
+    #[default]
+    None,
+    Direct,
+    /// It is in Pull mode, so its address, if it has one, need not work from here.
+    Pull,
+    Agent,
+    /// Its agent has gone, and it has no other.
+    LostAgent,
 }
 
 /// Why a cluster is not running as a member.
@@ -70,6 +86,12 @@ impl Roster {
     pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
         let position = self.members.binary_search_by(|member| member.name().cmp(name));
         self.members.get(position.ok()?)
+    }
+
+    /// The cluster that an agent means: Karmada's of that name, or else the member.
+    pub fn claimed_as(&self, name: &str) -> Option<&Listed> {
+        let find = |test: &dyn Fn(&Listed) -> bool| self.listed.iter().find(|it| test(it));
+        find(&|it| it.karmada_name.as_deref() == Some(name)).or_else(|| find(&|it| it.name == name))
     }
 
     pub fn unread_warnings(&self) -> Vec<String> {

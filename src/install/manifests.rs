@@ -11,11 +11,15 @@ macro_rules! embedded {
     };
 }
 
-const FILES: [(&str, &str); 14] = embedded![
+const FILES: [(&str, &str); 18] = embedded![
     "namespaces",
     "access",
     "workload",
     "api-services",
+    "agent/agent",
+    "member/cluster-role",
+    "member/scraping",
+    "optional/agents",
     "optional/external-metrics",
     "optional/metrics-v1",
     "optional/separate-control-plane",
@@ -40,13 +44,16 @@ pub struct Choices {
     pub arguments: Vec<String>,
 }
 
-fn load(path: &str, site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Value>> {
+pub(super) fn parse(path: &str) -> anyhow::Result<Vec<Value>> {
     let (_, text) = FILES
         .iter()
         .find(|(known, _)| *known == path)
         .with_context(|| format!("there is no manifest {path}"))?;
-    let mut objects: Vec<Value> =
-        serde_saphyr::from_multiple(text).map_err(|error| anyhow!("manifest {path}: {error}"))?;
+    serde_saphyr::from_multiple(text).map_err(|error| anyhow!("manifest {path}: {error}"))
+}
+
+fn load(path: &str, site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Value>> {
+    let mut objects: Vec<Value> = parse(path)?;
     let config_map_namespace: Option<&str> =
         flag(arguments, "inventory-config-map").and_then(|both| both.split('/').next());
     let move_namespace = |holder: &mut Value, key: &str| {
@@ -95,12 +102,15 @@ pub(super) fn access(site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Va
     if flag(arguments, "cluster-api-kubeconfig").is_some() {
         inventories.retain(|name| *name != "cluster-api");
     }
-    if arguments.iter().any(|argument| {
-        matches!(argument.as_str(), "--cluster-api-join" | "--cluster-api-join=true")
-    }) {
+    let is_on =
+        |switch: &str| arguments.iter().any(|it| it.strip_suffix("=true").unwrap_or(it) == switch);
+    if is_on("--cluster-api-join") {
         inventories.push("cluster-api-join");
     }
     let mut objects: Vec<Value> = load("access", site, arguments)?;
+    if is_on("--accept-agents") {
+        objects.extend(load("optional/agents", site, arguments)?);
+    }
     for inventory in inventories {
         objects.extend(load(&format!("inventories/{inventory}"), site, arguments)?);
     }

@@ -170,10 +170,18 @@ async fn missing_rights(site: &Site, deployment: &Value) -> anyhow::Result<Vec<S
     ]);
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let mut missing: Vec<String> = Vec::new();
-    for role in
-        manifests::access(site, &arguments(deployment).map(str::to_owned).collect::<Vec<String>>())?
-    {
-        let namespace: &str = text_at(&role, "/metadata/namespace");
+    let objects: Vec<Value> = manifests::access(
+        site,
+        &arguments(deployment).map(str::to_owned).collect::<Vec<String>>(),
+    )?;
+    let is_own = |role: &&Value| {
+        let binds = |it: &Value| {
+            it["roleRef"]["name"] == name_of(role) && it["subjects"][0]["name"] == NAME
+        };
+        objects.iter().any(binds)
+    };
+    for role in objects.iter().filter(is_own) {
+        let namespace: &str = text_at(role, "/metadata/namespace");
         for rule in list(&role["rules"]) {
             for (resource, verb) in list(&rule["resources"]).iter().flat_map(|resource| {
                 list(&rule["verbs"]).into_iter().map(move |verb| (resource, verb))

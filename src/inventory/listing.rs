@@ -114,9 +114,13 @@ impl Inventory {
         Self { name, listings, qualifies_names: false, proxy_pods: None }
     }
 
-    /// Members that never change.
-    pub fn fixed(name: &'static str, members: impl Iterator<Item = (String, Access)>) -> Self {
-        let members = members.map(|(name, access)| MemberSpec::new(&name, Ok(access).into()));
+    /// Members that never change. An error says why one cannot be dialled.
+    pub fn fixed(
+        name: &'static str,
+        members: impl Iterator<Item = (String, Result<Access, String>)>,
+    ) -> Self {
+        let members = members
+            .map(|(name, access)| MemberSpec::new(&name, Presence::Wanted(access.map(Arc::new))));
         Self::new(
             name,
             watch::channel(Listing { members: members.collect(), progress: Progress::LISTED }).1,

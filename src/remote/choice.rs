@@ -18,6 +18,7 @@ pub struct SourceOptions {
     pub scrape: ScrapeSettings,
     /// `None` without a control plane.
     pub metrics_server: Option<Arc<MetricsServer>>,
+    pub accepts_agents: bool,
 }
 
 /// The sources that a member could use, with what they keep from one choice to the next.

@@ -7,6 +7,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::auth::AccessControl;
+use super::replicas::Replicas;
 use super::telemetry::Telemetry;
 use crate::fleet::Fleet;
 
@@ -17,6 +18,15 @@ pub struct App {
     pub(super) in_flight: Arc<Semaphore>,
     /// Cancelled when shutdown begins, which makes `/readyz` fail.
     pub(super) draining: CancellationToken,
+    pub(super) replicas: Option<Arc<Replicas>>,
+}
+
+#[derive(Default)]
+pub struct AppOptions {
+    pub max_in_flight: usize,
+    pub draining: CancellationToken,
+    /// `None` unless agents are accepted.
+    pub replicas: Option<Arc<Replicas>>,
 }
 
 impl App {
@@ -24,8 +34,7 @@ impl App {
         fleet: Arc<Fleet>,
         access: AccessControl,
         certificate: watch::Receiver<Arc<CertifiedKey>>,
-        max_in_flight: usize,
-        draining: CancellationToken,
+        AppOptions { max_in_flight, draining, replicas }: AppOptions,
     ) -> Arc<Self> {
         let in_flight = Arc::new(Semaphore::new(max_in_flight.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
@@ -34,6 +43,7 @@ impl App {
             access,
             in_flight,
             draining,
+            replicas,
         })
     }
 }

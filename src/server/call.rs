@@ -13,5 +13,7 @@ pub struct Call {
     pub info: RequestInfo,
     pub user: Arc<User>,
     pub headers: HeaderMap,
+    /// Gives the connection itself, once the answer is 101.
+    pub upgrade: Option<hyper::upgrade::OnUpgrade>,
     pub _permit: Option<OwnedSemaphorePermit>,
 }

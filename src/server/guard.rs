@@ -72,7 +72,9 @@ async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, 
         if ![Method::GET, Method::HEAD].contains(request.method()) && info.target.is_none() {
             return Err(ApiError::not_allowed(request.method().as_str()));
         }
-        request.extensions_mut().insert(Arc::new(Call { info, user, headers, _permit: permit }));
+        let upgrade = request.extensions_mut().remove();
+        let call = Call { info, user, headers, upgrade, _permit: permit };
+        request.extensions_mut().insert(Arc::new(call));
         Ok(next.run(request).await)
     };
     let timed_out = |_| {

@@ -98,7 +98,7 @@ impl Listener {
             .max_concurrent_streams(self.max_streams)
             .max_header_list_size(MAX_HEADER_BYTES as u32);
         let mut connection =
-            std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+            std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
         let becomes_idle = async {
             loop {
                 let at: Instant = *idle_at.lock();

@@ -1,5 +1,6 @@
 //! Which handler answers which path.
 
+mod agents;
 mod asking;
 mod core;
 mod derived;
@@ -54,6 +55,12 @@ async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>)
         .filter(|api| api.versions().contains(&target.version.as_str()));
     match served {
         _ if target.is_odd => Err(ApiError::no_such_path()),
+        Some(Api::Resource)
+            if matches!(&*target.resource, "agents" | "replicas")
+                && target.subresource == "proxy" =>
+        {
+            Box::pin(agents::serve(&app, &call, target)).await
+        }
         Some(Api::Resource) if target.resource == "clusters" => clusters(&app, &call, target),
         Some(Api::Resource) => usage::serve(&app, &call, target).await,
         Some(Api::Custom) => values::custom(&app, &call, target).await,

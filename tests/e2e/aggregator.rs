@@ -12,7 +12,7 @@ use crate::harness::{CUSTOM, METRICS, WEB_HITS, WEB_PODS, eventually, pair, paus
 const OPTIONAL_APIS: [&str; 2] = ["external.metrics.k8s.io/v1beta1", "metrics.k8s.io/v1"];
 
 /// A real API server with two pods and a node. Only its metrics back end is simulated.
-async fn real_member(
+pub async fn real_member(
     name: &str,
     custom_api: &'static str,
     [cpu, qps, hits, backlog]: [i64; 4],

@@ -13,7 +13,7 @@ async fn the_demo_runs_and_its_suggestions_work() {
     demo.logs("Ctrl-C").await;
     let (printed, kubeconfig) = (demo.log(), folder.path("fleet-metrics.kubeconfig"));
     assert!(
-        ["web-europe-3", "web-edge-1"].iter().all(|pod| printed.contains(pod))
+        ["web-europe-3", "web-edge-1", "web-asia-1"].iter().all(|pod| printed.contains(pod))
             && printed.contains("120 requests a second"),
         "{printed}"
     );

@@ -9,6 +9,7 @@
 mod access;
 mod adapters;
 mod admiralty;
+mod agents;
 mod aggregator;
 mod apis;
 mod autoscaling;
@@ -28,6 +29,7 @@ mod limits;
 mod merging;
 mod packaging;
 mod prometheus;
+mod relaying;
 mod scraping;
 mod seeing;
 mod totals;

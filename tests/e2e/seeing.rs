@@ -100,7 +100,7 @@ async fn clusters_and_top_work_where_only_the_image_was_changed() {
     let rows: Vec<&str> = table.lines().collect();
     assert!(
         rows[1].starts_with("a karmada Ready 2 1 metrics,custom,external ")
-            && rows[1].ends_with("ms"),
+            && rows[1].ends_with("ms direct"),
         "{table}"
     );
     assert!(
@@ -108,7 +108,7 @@ async fn clusters_and_top_work_where_only_the_image_was_changed() {
             && rows[2].ends_with("wrong or have expired"),
         "{table}"
     );
-    assert_eq!(rows[3], "resting karmada NotReady - - - - - not Ready: Probed");
+    assert_eq!(rows[3], "resting karmada NotReady - - - - - none not Ready: Probed");
 }
 
 #[tokio::test(flavor = "multi_thread")]

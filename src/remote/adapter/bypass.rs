@@ -68,7 +68,7 @@ async fn locate(
             "its metrics API is another fleet-metrics, whose merged answers are never read",
         )
     };
-    let own: Access = connection.access().ok_or_else(elsewhere)?;
+    let own: Access = connection.access().filter(|it| it.link.is_none()).ok_or_else(elsewhere)?;
     let server: &MetricsServer = server.ok_or_else(elsewhere)?;
     // A Service's address means something only inside its own cluster.
     if own.server != server.control_plane_address {

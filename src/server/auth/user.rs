@@ -30,6 +30,10 @@ impl User {
         USER.clone()
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(super) fn is_in(&self, group: &str) -> bool {
         self.groups.iter().any(|own| own == group)
     }

@@ -230,6 +230,26 @@ impl Cluster {
         self.join_with(name, access, json!({})).await;
     }
 
+    /// Lists a Ready member with no address and no credentials, as karmada-agent does by default.
+    pub async fn join_pulling(&self, name: &str) {
+        self.apply(json!({"apiVersion": "cluster.karmada.io/v1alpha1", "kind": "Cluster", "metadata": {"name": name}, "spec": {"syncMode": "Pull"}})).await;
+        self.set_ready(name, "True").await;
+    }
+
+    /// The identity and the right that `karmadactl register` gives a member's karmada-agent.
+    pub async fn karmada_agent(&self, name: &str) -> Caller {
+        let user: String = format!("system:karmada:agent:{name}");
+        self.grant(&user, "", json!({"apiGroups": ["cluster.karmada.io"], "resources": ["clusters/status"], "resourceNames": [name], "verbs": ["update"]})).await;
+        self.admin
+            .with_certificate(&self.ca.client(&user, Some("system:karmada:agents"), YEAR).unwrap())
+    }
+
+    /// Calls with a token of that service account.
+    pub async fn service_account(&self, namespace: &str, name: &str) -> Caller {
+        let token = self.kubectl(&format!("create token -n {namespace} {name}")).await.unwrap();
+        self.admin.with_token(token.trim())
+    }
+
     pub async fn set_ready(&self, name: &str, status: &str) {
         let path: String = format!("/apis/cluster.karmada.io/v1alpha1/clusters/{name}/status");
         self.patch(&path, json!({"status": {"conditions": [{"type": "Ready", "status": status, "reason": "Probed"}]}})).await;
@@ -265,7 +285,8 @@ impl Cluster {
     }
 
     /// Gives a user one RBAC rule, in a namespace or, with an empty one, everywhere.
-    pub async fn grant(&self, user: &str, namespace: &str, rule: Value) {
+    /// Returns the name of the role and of its binding.
+    pub async fn grant(&self, user: &str, namespace: &str, rule: Value) -> String {
         let (api_version, name) =
             ("rbac.authorization.k8s.io/v1", format!("{user}-{}", fastrand::u32(..)));
         let kind: &str = if namespace.is_empty() { "ClusterRole" } else { "Role" };
@@ -278,6 +299,7 @@ impl Cluster {
             "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": name}, "subjects": [{"kind": "User", "name": user}],
         })).await;
+        name
     }
 }
 

@@ -1,5 +1,7 @@
 //! What the tests and the benchmark share: real Kubernetes programs, our binary, and HTTP helpers.
 
+pub mod agent;
+pub mod balancer;
 pub mod cluster;
 pub mod edge;
 pub mod http;

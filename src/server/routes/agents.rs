@@ -1,0 +1,172 @@
+//! Takes the connections of agents, and the calls of other replicas.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use http::{Request, Response, StatusCode, header};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::time::{sleep, timeout};
+
+use super::asking::Handled;
+use crate::agent::protocol::{
+    LONGEST_LINK, PROTOCOL, REPLICAS_HEADER, REPLICAS_PATH, is_replica_name, replicas_in,
+};
+use crate::client::link::Link;
+use crate::model::failure::Failure;
+use crate::pacing::jittered;
+use crate::server::app::App;
+use crate::server::auth::user::User;
+use crate::server::call::Call;
+use crate::server::replicas::Replicas;
+use crate::server::request::Target;
+use crate::server::status::ApiError;
+
+/// With the ten seconds for which a review is remembered, a revoked right lasts under a minute.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(40);
+
+/// An agent's claim to speak for a member.
+struct Claim {
+    app: Arc<App>,
+    user: Arc<User>,
+    /// As the agent gave it.
+    name: String,
+    /// What the guard has authorized.
+    target: Target,
+}
+
+pub async fn serve(app: &Arc<App>, call: &Call, target: &Target) -> Handled {
+    let replicas: &Arc<Replicas> = app.replicas.as_ref().ok_or_else(|| {
+        ApiError::new(StatusCode::NOT_FOUND, "this server was started without --accept-agents")
+    })?;
+    let is_upgrade: bool = call.info.verb == "create"
+        && target.namespace.is_empty()
+        && call.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == PROTOCOL);
+    let upgrade: OnUpgrade = call.upgrade.clone().filter(|_| is_upgrade).ok_or_else(|| {
+        ApiError::bad_request(format!("expected a POST that upgrades to {PROTOCOL}"))
+    })?;
+    if app.draining.is_cancelled() {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting down"));
+    }
+    if target.resource == "agents" {
+        let (app, user, name) = (app.clone(), call.user.clone(), target.name.clone());
+        Claim { app, user, name, target: target.clone() }.accept(call, replicas, upgrade).await?;
+    } else if is_replica_name(&target.name) {
+        replicas.meet(&target.name);
+        // The aggregator passes on no other success, and the connection then closes.
+        tokio::spawn(upgrade);
+    } else {
+        return Err(ApiError::no_such_path());
+    }
+    let response = Response::builder()
+        .status(StatusCode::SWITCHING_PROTOCOLS)
+        .header(header::CONNECTION, "Upgrade")
+        .header(header::UPGRADE, PROTOCOL)
+        .header(REPLICAS_HEADER, &replicas.own_name);
+    Ok(response.body(Body::empty()).unwrap_or_default())
+}
+
+impl Claim {
+    async fn accept(
+        self,
+        call: &Call,
+        replicas: &Arc<Replicas>,
+        upgrade: OnUpgrade,
+    ) -> Result<(), ApiError> {
+        if replicas_in(&call.headers).contains(&replicas.own_name) {
+            return Err(ApiError::new(
+                StatusCode::CONFLICT,
+                "the agent has a link to this replica",
+            ));
+        }
+        let member: String = self.check().await?;
+        if !self.app.fleet.agents().has_room_for(&member) {
+            return Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the member has too many agents",
+            ));
+        }
+        let replicas: Arc<Replicas> = replicas.clone();
+        tokio::spawn(async move {
+            let kept = timeout(LONGEST_LINK, self.keep(&member, &replicas, upgrade)).await;
+            let reason: String = kept.map_or_else(
+                |_| "it has been replaced".to_owned(),
+                |ended| ended.unwrap_or_else(|failure| failure.to_string()),
+            );
+            tracing::info!(member, reason, "agent disconnected");
+        });
+        Ok(())
+    }
+
+    /// The member that the caller may speak for.
+    ///
+    /// The right lies outside the metrics groups, in which common roles allow every verb.
+    /// karmada-agent's right to report its cluster's status shows the same.
+    async fn check(&self) -> Result<String, ApiError> {
+        let listed: Option<(String, bool)> = self.app.fleet.claimed_as(&self.name);
+        let require = async |verb: &str, [group, resource, subresource]: [&str; 3]| {
+            let target = Target {
+                group: group.to_owned(),
+                resource: resource.to_owned(),
+                subresource: subresource.to_owned(),
+                name: self.name.clone(),
+                ..Target::default()
+            };
+            self.app.access.authorize(&self.user, verb, &target).await
+        };
+        let is_karmadas: bool = listed.as_ref().is_none_or(|(_, is_karmadas)| *is_karmadas)
+            && require("update", ["cluster.karmada.io", "clusters", "status"]).await.is_ok();
+        if !is_karmadas {
+            require("relay", ["fleet-metrics", "members", ""]).await?;
+        }
+        listed.map(|(member, _)| member).ok_or_else(|| {
+            ApiError::new(StatusCode::NOT_FOUND, format!("no inventory lists {:?}", self.name))
+        })
+    }
+
+    /// Lends the link to the member until it ends, and returns why it did.
+    async fn keep(
+        &self,
+        member: &str,
+        replicas: &Replicas,
+        upgrade: OnUpgrade,
+    ) -> Result<String, Failure> {
+        let upgraded = upgrade.await.map_err(|error| Failure::unreachable(&error))?;
+        let (link, connection) = Link::open(TokioIo::new(upgraded)).await?;
+        let Some(_attachment) = self.app.fleet.agents().attach(member, link.clone()) else {
+            return Ok("the member has too many agents".to_owned());
+        };
+        tracing::info!(member, user = self.user.name(), "agent connected");
+        Ok(tokio::select! {
+            () = connection => "the connection ended".to_owned(),
+            () = tell_of_replicas(&link, replicas) => "the connection ended".to_owned(),
+            reason = self.until_revoked(member) => reason,
+        })
+    }
+
+    async fn until_revoked(&self, member: &str) -> String {
+        loop {
+            sleep(jittered(REVIEW_INTERVAL, 0.6, 1.0)).await;
+            let may_connect = self.app.access.authorize(&self.user, "create", &self.target).await;
+            match may_connect.and(self.check().await) {
+                Ok(current) if current == member => {}
+                Ok(_) => return "its name now means another member".to_owned(),
+                Err(error) => return error.message,
+            }
+        }
+    }
+}
+
+async fn tell_of_replicas(link: &Link, replicas: &Replicas) {
+    let mut changes = replicas.met.subscribe();
+    loop {
+        let request = Request::get(format!("http://agent{REPLICAS_PATH}"))
+            .header(REPLICAS_HEADER, replicas.names())
+            .body(Default::default());
+        if link.send(request.unwrap_or_default()).await.is_err() || changes.changed().await.is_err()
+        {
+            return;
+        }
+    }
+}
