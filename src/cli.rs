@@ -1,18 +1,24 @@
 //! Flags, subcommands and wiring.
 
 mod agent;
+mod autoscalers;
 mod backend;
 mod clusters;
 mod compatibility;
 mod demo;
+mod explain;
+mod explanation;
 mod flags;
 mod install;
 mod inventories;
 mod kubeconfigs;
 mod logging;
+mod metrics;
 mod naming;
+mod plot;
 mod running;
 mod serve;
+mod sheet;
 mod standalone;
 mod terminal;
 mod top;
@@ -25,14 +31,23 @@ use tokio::runtime::Builder;
 use flags::ServeFlags;
 use terminal::say;
 
-/// The Kubernetes metrics APIs for a whole fleet of clusters.
-///
-/// With no subcommand it serves: behind a control plane with --kubeconfig, or on loopback with
-/// --all-contexts or --member-kubeconfig alone.
+const ABOUT: &str = "The Kubernetes metrics APIs for a whole fleet of clusters.
+
+Start here:
+  fleet-metrics demo                        Try it on simulated clusters
+  fleet-metrics top pods -A --all-contexts  See your own clusters, with nothing installed
+  fleet-metrics enable --image IMAGE        Install it on a control plane
+  fleet-metrics autoscalers -A              Check that each autoscaler gets its metrics
+  fleet-metrics explain hpa/web -n shop     See where its numbers come from
+
+`fleet-metrics COMMAND --help` tells more. With no command it is the server, whose flags are below.";
+
 #[derive(Parser)]
 #[command(
     name = "fleet-metrics",
     version,
+    about = ABOUT,
+    next_help_heading = "Server",
     args_conflicts_with_subcommands = true,
     args_override_self = true
 )]
@@ -47,16 +62,22 @@ struct Cli {
 enum Command {
     /// Serve a few simulated clusters on loopback; needs no cluster
     Demo(demo::DemoFlags),
+    /// Show the usage of the fleet's pods or nodes
+    Top(top::TopFlags),
+    /// Show each member's state, and why it is absent or failing
+    Clusters(clusters::ClustersFlags),
+    /// Show what each autoscaler gets; the exit code is 3 if one lacks a metric
+    Autoscalers(autoscalers::AutoscalersFlags),
+    /// Show each member's part of an answer, and how they were merged
+    Explain(explain::ExplainFlags),
+    /// Show which custom and external metrics exist, where, and under which rule
+    Metrics(metrics::MetricsFlags),
     /// Install or upgrade the server
     Enable(Box<install::EnableFlags>),
     /// Tell whether it works: enabled (exit code 0), unhealthy (1), disabled (3) or unknown (4)
     Status(install::SiteFlags),
     /// Remove what enable made
     Disable(install::DisableFlags),
-    /// Show the usage of the fleet's pods or nodes
-    Top(top::TopFlags),
-    /// Show each member's state, and why it is absent or failing
-    Clusters(clusters::ClustersFlags),
     /// Run in a member that the control plane cannot dial, and relay its metrics
     Agent(Box<agent::AgentFlags>),
     /// Print completions for a shell
@@ -123,6 +144,9 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
         Some(Command::Disable(flags)) => install::disable(flags).await?,
         Some(Command::Top(flags)) => top::run(flags, cli.serve).await?,
         Some(Command::Clusters(flags)) => clusters::run(flags, cli.serve).await?,
+        Some(Command::Autoscalers(flags)) => return autoscalers::run(flags, cli.serve).await,
+        Some(Command::Explain(flags)) => explain::run(flags, cli.serve).await?,
+        Some(Command::Metrics(flags)) => metrics::run(flags, cli.serve).await?,
         Some(Command::Agent(flags)) => agent::run(*flags).await?,
         Some(Command::Completion { shell }) => {
             let mut script: Vec<u8> = Vec::new();

@@ -1,11 +1,13 @@
 //! The fleet as one cluster: the controller, the fan-out and the merge rules.
 
 mod agents;
+pub mod catalog;
 pub mod config;
 mod controller;
 mod core_objects;
 mod delegates;
 mod fan_out;
+pub mod groups;
 mod namesakes;
 mod portions;
 pub mod report;
@@ -15,6 +17,7 @@ mod shares;
 mod simulation;
 mod survey;
 mod totals;
+pub mod trace;
 mod twins;
 mod usage;
 mod values;
@@ -31,10 +34,12 @@ use crate::inventory::Inventory;
 use crate::inventory::ProxyPods;
 use crate::member::cache::Counters;
 use crate::member::context::Settings;
-use crate::member::identity::hash;
 use crate::model::field_selector::FieldSelector;
+use crate::model::pod::Stage;
+use crate::model::quantity::Quantity;
 use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::ClusterFilter;
+use crate::model::sum::Sum;
 use crate::model::value::{CustomValue, ExternalValue, Merge, Reading};
 use crate::remote::SourceOptions;
 pub use agents::Agents;
@@ -148,6 +153,23 @@ impl Fleet {
         shares.into_list(list, is_empty)
     }
 
+    /// The usage of pods or nodes in groups, against what their specs say.
+    pub async fn group_usage(
+        &self,
+        asked: &FleetQuery,
+        refinement: Refinement,
+        grouping: groups::Grouping,
+    ) -> Result<Answer<Vec<groups::Group>>, QueryError> {
+        let (list, mut shares) = self.usage(asked, refinement, Namesakes::Keep).await?;
+        let roster = self.published.roster.load_full();
+        let groups = groups::group(&roster, asked, &list, grouping, &mut shares.notes).await;
+        shares.into_list(groups, list.count() == 0)
+    }
+
+    pub fn catalog(&self) -> catalog::Catalog {
+        catalog::catalog(&self.published.roster.load(), &self.config())
+    }
+
     /// The one pod or node that the query names, as a list of one.
     pub async fn get_usage(&self, asked: &FleetQuery) -> Result<Answer<UsageList>, QueryError> {
         let setting: Namesakes = self.namesakes(asked);
@@ -203,6 +225,13 @@ impl Fleet {
         let roster = self.published.roster.load_full();
         let (whole, survey) =
             tokio::join!(self.external_sum(external), self.survey(&roster, pods, false));
+        let count = |share: &shares::Share| {
+            let (_, pods) = survey.readable().find(|(it, _)| it.member == share.member)?;
+            let running = pods.iter().filter(|pod| pod.stage == Stage::Running);
+            Some(Sum::of_values(running.map(|_| Quantity::from_nanos(1_000_000_000))))
+        };
+        let merge: &str = "divided evenly among the running pods";
+        pods.trace.record_with(pods.asking(&roster, None), &survey.shares, merge, count);
         portions::divide(whole?, survey)
     }
 
@@ -214,12 +243,11 @@ impl Fleet {
     ) -> Result<Answer<Reading>, QueryError> {
         let (config, roster) = (self.config(), self.published.roster.load_full());
         let policy: Policy<'_> = config.total_policy(&total.measure.metric(), &asked.query.series);
-        let key: u64 = hash((total, &asked.query, &asked.clusters));
+        let key: u64 = asked.key(total);
+        let asking = asked.asking(&roster, Some(policy));
         let asked: &FleetQuery = &for_holders(&roster, asked, policy);
         let survey: Survey = self.survey(&roster, asked, total.measure != Measure::Pods).await;
-        let allows_partial: bool = policy.allows_partial;
-        Totalling { total, asked, roster: &roster, holds: &self.holds, allows_partial }
-            .answer(key, survey)
+        Totalling { total, asked, asking, holds: &self.holds }.answer(key, survey)
     }
 
     /// The pods or nodes themselves, asked live.
@@ -232,18 +260,21 @@ impl Fleet {
         core_objects::list(&roster, asked, fields, self.namesakes(asked)).await
     }
 
-    async fn gather(&self, asked: &FleetQuery) -> Shares {
-        let roster = self.published.roster.load_full();
+    async fn gather(&self, roster: &Roster, asked: &FleetQuery) -> Shares {
         match self.delegation(asked) {
-            Some(delegation) => Box::pin(delegation.fan_out(&roster, asked)).await,
-            None => fan_out::fan_out(&roster, asked).await,
+            Some(delegation) => Box::pin(delegation.fan_out(roster, asked)).await,
+            None => fan_out::fan_out(roster, asked).await,
         }
     }
 
     /// The shares of those members that may hold the metric.
     async fn gather_holders(&self, asked: &FleetQuery, policy: Policy<'_>) -> Shares {
-        let asked: Cow<'_, FleetQuery> = for_holders(&self.published.roster.load(), asked, policy);
-        self.gather(&asked).await
+        let roster = self.published.roster.load_full();
+        let shares: Shares = self.gather(&roster, &for_holders(&roster, asked, policy)).await;
+        let first = shares.views().find_map(|(_, view)| view.readings.custom.first());
+        let merge: Merge = first.map_or(policy.merge, |value| policy.merge_for(&value.context));
+        asked.trace.record(asked.asking(&roster, Some(policy)), &shares, merge.name());
+        shares
     }
 
     async fn survey(&self, roster: &Roster, asked: &FleetQuery, wants_readings: bool) -> Survey {
@@ -261,18 +292,19 @@ impl Fleet {
         setting: Namesakes,
     ) -> Result<(UsageList, Shares), QueryError> {
         let kind: Kind = asked.query.kind().unwrap_or(Kind::Pod);
-        let mut shares: Shares = self.gather(asked).await;
+        let roster = self.published.roster.load_full();
+        let mut shares: Shares = self.gather(&roster, asked).await;
         let samples: usize = shares.views().map(|(_, view)| view.rows.len()).sum();
-        let merge = move || {
-            Ok((
-                namesakes::apply(usage::assemble(kind, &mut shares, &refinement), setting)?,
-                shares,
-            ))
+        let merge = move |asked: &FleetQuery| {
+            refinement.apply(&mut shares);
+            asked.trace.record(asked.asking(&roster, None), &shares, setting.describe());
+            Ok((namesakes::apply(usage::assemble(kind, &mut shares), setting)?, shares))
         };
         if samples <= INLINE_MERGE_SAMPLES {
-            return merge();
+            return merge(asked);
         }
-        let job = tokio::task::spawn_blocking(merge);
+        let asked: FleetQuery = asked.clone();
+        let job = tokio::task::spawn_blocking(move || merge(&asked));
         job.await.map_err(|error| QueryError::Unavailable(error.to_string()))?
     }
 
@@ -284,7 +316,7 @@ impl Fleet {
             Some(FleetQuery {
                 query: Query { pick, ..asked.query.clone() },
                 clusters: asked.clusters.clone().and(ClusterFilter::only([member.name()])),
-                deadline: asked.deadline,
+                ..asked.clone()
             })
         })
     }

@@ -12,6 +12,7 @@ pub mod query;
 pub mod readings;
 pub mod scope;
 pub mod selector;
+pub mod sum;
 pub mod text;
 pub mod usage;
 pub mod value;

@@ -10,6 +10,7 @@ mod indexing;
 mod objects;
 pub mod prometheus;
 pub mod scrape;
+pub mod sizes;
 mod tables;
 mod watch;
 
@@ -92,6 +93,10 @@ impl Remote {
         let table = self.details.open("/api/v1", Some(namespace), Kind::Pod.resource()).await?;
         let rows = table.rows();
         rows.values().filter(|row| row.as_deref().map_or(true, &is_wanted)).cloned().collect()
+    }
+
+    pub async fn sizes(&self, query: &Query) -> Result<sizes::Sizes, Failure> {
+        sizes::list(&self.connection, query).await
     }
 
     /// Lists the pods or nodes themselves, past the cache. Of pods it reads only the metadata.

@@ -5,6 +5,7 @@ pub mod auth;
 mod call;
 mod encode;
 mod guard;
+mod journal;
 pub mod listener;
 pub mod negotiate;
 pub mod replicas;
@@ -21,6 +22,8 @@ use axum::routing::get;
 
 pub use app::{App, AppOptions};
 pub use encode::usage::CLUSTER_ANNOTATION;
+pub(crate) use journal::history::{Point, State};
+pub(crate) use routes::explaining::Explanation;
 
 impl App {
     pub fn router(self: &Arc<Self>) -> Router {

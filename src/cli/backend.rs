@@ -1,10 +1,10 @@
-//! Where `top` and `clusters` get their answers: a control plane, or a fleet inside this process.
+//! Where the commands that read get their answers: a control plane, or a fleet inside this process.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, ensure};
 use axum::Router;
 use axum::body::Body;
 use http::{Request, Response, StatusCode, header};
@@ -16,11 +16,12 @@ use super::flags::{ServeFlags, parse_timeout};
 use super::kubeconfigs;
 use super::naming::Names;
 use super::running::{self_signed, start_fleet};
-use super::terminal::remark;
+use super::terminal::{remark, with_progress};
 use crate::client::{Client, JSON};
 use crate::fleet::report::FleetReport;
 use crate::inventory::kubeconfig_file::{Context, ContextFiles};
 use crate::model::scope::Scope;
+use crate::model::selector::CLUSTER_KEY;
 use crate::reload::Files;
 use crate::server::auth::AccessControl;
 use crate::server::{App, AppOptions};
@@ -48,6 +49,9 @@ pub struct BackendFlags {
     /// The longest wait for a context that is asked directly
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
     member_timeout: Duration,
+    /// The rules and Prometheus queries for contexts that are asked directly
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Only these members, by their own names or their contexts'
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     cluster: Vec<String>,
@@ -67,6 +71,32 @@ pub struct Backend {
     pub picked: Vec<String>,
     /// Set if what answers `metrics.k8s.io` there is known to be something else.
     pub is_foreign: bool,
+    /// Whether some member is read through its agent, as far as the caller may know.
+    pub has_agents: bool,
+    /// The control plane, or each context with its member's name.
+    pub api_servers: Vec<(Option<String>, Client)>,
+}
+
+/// An answer of any status. A body that is no JSON gives `null`.
+pub struct Fetched {
+    pub status: StatusCode,
+    pub body: Value,
+    pub warnings: Vec<String>,
+}
+
+impl Fetched {
+    /// Whether it has the API server's own words for a group that nothing serves.
+    pub fn is_unserved(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND && !self.body["details"]["name"].is_string()
+    }
+
+    pub fn into_object(self) -> anyhow::Result<Value> {
+        match self.body["message"].as_str() {
+            _ if self.status.is_success() && self.body.is_object() => Ok(self.body),
+            Some(message) if !self.is_unserved() => Err(anyhow!("{message}")),
+            _ => Err(no_server(&format!("HTTP {}", self.status))),
+        }
+    }
 }
 
 impl BackendFlags {
@@ -78,6 +108,10 @@ impl BackendFlags {
         };
         let files = ContextFiles { merged, separate: self.member_kubeconfig.clone() };
         if files.is_empty() {
+            ensure!(
+                self.config.is_none(),
+                "--config is for clusters that are asked directly; a server has its own"
+            );
             self.open_remote().await
         } else {
             self.open_local(files, defaults, scope).await
@@ -90,8 +124,12 @@ impl BackendFlags {
                 .map_err(|error| anyhow!("{error:#}; {OTHER_WAY}"))?;
         let client = Client::new(Ok(&access));
         client.log_in().await;
-        let route = Route::Remote(client);
-        let (status, answer) = route.get(CLUSTERS).await?;
+        let route = Route::Remote(client.clone());
+        let Fetched { status, body: answer, .. } =
+            with_progress("Connecting", route.get(CLUSTERS)).await?;
+        let has_agents: bool = answer["items"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|it| it["route"] == "agent"));
         // A caller who may not list the members can still name them.
         let names: Names = FleetReport::deserialize(&answer).map_or_else(
             |_| Names::unknown(),
@@ -104,6 +142,8 @@ impl BackendFlags {
             picked: names.pick(&self.cluster)?,
             names,
             is_foreign,
+            has_agents,
+            api_servers: vec![(None, client)],
         })
     }
 
@@ -127,8 +167,9 @@ impl BackendFlags {
         let _logins: Vec<Client> = kubeconfigs::log_in(&contexts).await;
         (defaults.members.member_timeout, defaults.members.max_age) =
             (self.member_timeout, Duration::ZERO);
+        defaults.config = self.config.clone();
         let fleet = start_fleet(&defaults, vec![files.start(scope, is_wanted)?], None)?;
-        fleet.until_ready().await;
+        with_progress("Reaching the clusters", fleet.until_ready()).await;
         let token: String = crate::pki::random_token()?;
         let access = AccessControl::standalone(&token, Vec::new());
         let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
@@ -139,6 +180,18 @@ impl BackendFlags {
             names,
             picked,
             is_foreign: false,
+            has_agents: false,
+            api_servers: contexts
+                .iter()
+                .map(|it| {
+                    (
+                        Some(it.member.clone()),
+                        Client::new(
+                            it.access.as_ref().map_err(|error| format!("{error:#}")).as_deref(),
+                        ),
+                    )
+                })
+                .collect(),
         })
     }
 }
@@ -150,23 +203,42 @@ pub fn no_server(detail: &str) -> anyhow::Error {
 }
 
 impl Backend {
+    /// Prints the answer's warnings on standard error, as kubectl does.
     pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
-        let (status, answer) = self.route.get(path).await?;
-        // These are the API server's own words for a group that nothing serves.
-        let is_unserved: bool =
-            status == StatusCode::NOT_FOUND && !answer["details"]["name"].is_string();
-        match answer["message"].as_str() {
-            _ if status.is_success() && answer.is_object() => Ok(answer),
-            Some(message) if !is_unserved => Err(anyhow!("{message}")),
-            _ => Err(no_server(&format!("HTTP {status}"))),
-        }
+        let fetched: Fetched = with_progress("Waiting for the answer", self.fetch(path)).await?;
+        fetched.warnings.iter().for_each(|warning| remark(&format!("Warning: {warning}")));
+        fetched.into_object()
+    }
+
+    pub async fn fetch(&self, path: &str) -> anyhow::Result<Fetched> {
+        self.route.get(path).await
+    }
+
+    pub fn is_direct(&self) -> bool {
+        matches!(self.route, Route::Local(..))
     }
 }
 
+/// `path`, with its `labelSelector` limited to these members; all, if there are none.
+pub fn in_members(path: &str, members: &[String]) -> String {
+    if members.is_empty() {
+        return path.to_owned();
+    }
+    let (path, query) = path.split_once('?').unwrap_or((path, ""));
+    let (labels, others): (Vec<_>, Vec<_>) =
+        form_urlencoded::parse(query.as_bytes()).partition(|(key, _)| key == "labelSelector");
+    let own = labels.first().map(|(_, terms)| terms.to_string()).filter(|it| !it.is_empty());
+    let terms: Vec<String> =
+        own.into_iter().chain([format!("{CLUSTER_KEY} in ({})", members.join(","))]).collect();
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    format!(
+        "{path}?{}",
+        query.extend_pairs(others).append_pair("labelSelector", &terms.join(",")).finish()
+    )
+}
+
 impl Route {
-    /// Prints the answer's warnings on standard error, as kubectl does. A body that is no JSON
-    /// gives `null`.
-    async fn get(&self, path: &str) -> anyhow::Result<(StatusCode, Value)> {
+    async fn get(&self, path: &str) -> anyhow::Result<Fetched> {
         let request = Request::get(path).header(header::ACCEPT, JSON);
         let response: Response<Body> = match self {
             Self::Remote(client) => {
@@ -179,17 +251,22 @@ impl Route {
             }
         };
         let (head, body) = response.into_parts();
+        let mut warnings: Vec<String> = Vec::new();
         for warning in
             head.headers.get_all(header::WARNING).iter().filter_map(|value| value.to_str().ok())
         {
             let text: &str = warning
                 .split_once('"')
                 .map_or(warning, |(_, quoted)| quoted.strip_suffix('"').unwrap_or(quoted));
-            remark(&format!("Warning: {}", text.replace("\\\"", "\"")));
+            warnings.push(text.replace("\\\"", "\""));
         }
         let reading = axum::body::to_bytes(body, MAX_ANSWER_BYTES);
         let bytes =
             tokio::time::timeout(LONGEST_ANSWER, reading).await.context("the answer stalled")??;
-        Ok((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
+        Ok(Fetched {
+            status: head.status,
+            body: serde_json::from_slice(&bytes).unwrap_or_default(),
+            warnings,
+        })
     }
 }

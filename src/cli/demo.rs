@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use super::flags::ServeFlags;
 use super::running::Signals;
 use super::standalone;
-use super::terminal::say;
+use super::terminal::{say, shell_word};
 use super::top;
 use crate::agent::Agent;
 use crate::agent::allowance::Allowance;
@@ -105,10 +105,14 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
         "Service web, added over the clusters: {} requests a second\n",
         merged["items"][0]["value"].as_str().unwrap_or_default()
     ));
+    // After `cargo run` the program is not on the path.
+    let program: String =
+        shell_word(&std::env::args_os().next().map(PathBuf::from).unwrap_or_default());
     let more = [
-        "top pods -n shop -l fleet-metrics/cluster=europe",
-        &format!("get --raw {OBJECT_METRIC}"),
-        &format!("get --raw '{POD_METRIC}'"),
+        "kubectl top pods -n shop -l fleet-metrics/cluster=europe".to_owned(),
+        format!("kubectl get --raw '{POD_METRIC}'"),
+        format!("{program} explain {OBJECT_METRIC}"),
+        format!("{program} top -A --by cluster"),
     ];
     standalone::suggest_commands(&serve.serving.write_kubeconfig, &more);
     server.run_until_stopped(signals).await;

@@ -77,11 +77,12 @@ fn write_kubeconfig(path: &Path, access: &Access) -> anyhow::Result<()> {
     Ok(std::fs::rename(&draft, path)?)
 }
 
-pub fn suggest_commands(kubeconfig: &Path, more: &[&str]) {
+pub fn suggest_commands(kubeconfig: &Path, more: &[String]) {
     let path = std::path::absolute(kubeconfig).unwrap_or_else(|_| kubeconfig.to_owned());
     say(format!("In another terminal, try:\n\n  export KUBECONFIG={}", shell_word(&path)));
-    for arguments in ["top pods -A", "top nodes", "get podmetrics -A"].iter().chain(more) {
+    for arguments in ["top pods -A", "top nodes"] {
         say(format!("  kubectl {arguments}"));
     }
+    more.iter().for_each(|command| say(format!("  {command}")));
     say("\nPress Ctrl-C to stop.");
 }

@@ -1,6 +1,7 @@
 //! Output for people.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
 
 use crate::model::text::printable;
 
@@ -17,6 +18,27 @@ pub fn say_safely(line: &str) {
 /// The same on standard error.
 pub fn remark(line: &str) {
     let _ = writeln!(std::io::stderr(), "{}", printable(line, 2000));
+}
+
+/// On a terminal, shows what is being waited for, and for how long, once that is half a second.
+pub async fn with_progress<T>(what: &str, work: impl Future<Output = T>) -> T {
+    /// Clears the line, also when the work is given up.
+    struct Shown;
+    impl Drop for Shown {
+        fn drop(&mut self) {
+            let _ = write!(std::io::stderr(), "\r\x1b[K");
+        }
+    }
+    let (began, mut work, mut shown) = (Instant::now(), std::pin::pin!(work), None);
+    loop {
+        if let Ok(output) = tokio::time::timeout(Duration::from_millis(500), &mut work).await {
+            return output;
+        }
+        if std::io::stderr().is_terminal() {
+            shown.get_or_insert_with(|| Shown);
+            let _ = write!(std::io::stderr(), "\r{what}... {}s", began.elapsed().as_secs());
+        }
+    }
 }
 
 /// JSON escapes control characters below 0x20, and this the others that a terminal acts on.

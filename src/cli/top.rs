@@ -1,25 +1,29 @@
 //! `fleet-metrics top`: `kubectl top` with clusters.
 
-use std::collections::BTreeMap;
+mod groups;
+mod objects;
+
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::backend::{Backend, BackendFlags, no_server};
+use super::backend::{Backend, BackendFlags, in_members, no_server};
 use super::flags::ServeFlags;
 use super::naming::Names;
 use super::running::Signals;
-use super::terminal::{say, say_json, say_safely, table};
-use crate::client::objects::{name_of, text_at};
+use super::sheet::Sheet;
+use super::terminal::{remark, say, say_json, say_safely, with_progress};
+use crate::fleet::groups::{Group, Grouping};
 use crate::model::duration::parse_duration;
-use crate::model::quantity::Quantity;
+use crate::model::query::Kind;
 use crate::model::scope::Scope;
-use crate::model::selector::CLUSTER_KEY;
 use crate::model::text::url_escaped;
 use crate::server::CLUSTER_ANNOTATION;
+use objects::{Amounts, Layout, take_items};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Subject {
@@ -35,8 +39,28 @@ enum Resource {
     Memory,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum By {
+    Cluster,
+    Namespace,
+    Workload,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Output {
+    /// The API's answer
+    Json,
+    /// The API's answer
+    Yaml,
+    /// The table, for a spreadsheet
+    Csv,
+    /// The table, with more columns
+    Wide,
+}
+
 #[derive(Clone, Debug, Args)]
 pub struct TopFlags {
+    #[arg(default_value = "pods")]
     subject: Subject,
     /// Only the pods or nodes of this name
     name: Option<String>,
@@ -52,15 +76,18 @@ pub struct TopFlags {
     /// A row for each container
     #[arg(long)]
     containers: bool,
+    /// Add up each group, and compare it with requests and limits
+    #[arg(long, value_name = "GROUP", conflicts_with = "containers")]
+    by: Option<By>,
     /// The largest first
     #[arg(long, value_name = "RESOURCE")]
     sort_by: Option<Resource>,
     /// Leave out the headers and the totals
     #[arg(long)]
     no_headers: bool,
-    /// Print the API's answer instead of a table
-    #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
-    output: Option<String>,
+    /// [default: a table]
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Output>,
     /// Keep refreshing
     #[arg(short, long)]
     watch: bool,
@@ -71,11 +98,12 @@ pub struct TopFlags {
     backend: BackendFlags,
 }
 
-/// CPU and memory, in billionths.
-type Amounts = [i128; 2];
-
 pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
     ensure!(flags.subject == Subject::Pods || !flags.containers, "--containers is for pods");
+    ensure!(
+        flags.subject == Subject::Pods || flags.by.is_none_or(|by| by == By::Cluster),
+        "nodes can be grouped only by cluster"
+    );
     let backend: Backend =
         flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
     let path: String = flags.path(&backend);
@@ -106,30 +134,72 @@ pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
 
 impl TopFlags {
     fn path(&self, backend: &Backend) -> String {
+        let is_fleet_wide: bool =
+            self.all_namespaces || self.by == Some(By::Namespace) && self.namespace.is_none();
         let namespace: &str = self.namespace.as_deref().unwrap_or(&backend.default_namespace);
         let collection: String = match self.subject {
             Subject::Nodes => "nodes".to_owned(),
-            Subject::Pods if self.all_namespaces => "pods".to_owned(),
+            Subject::Pods if is_fleet_wide => "pods".to_owned(),
             Subject::Pods => format!("namespaces/{}/pods", url_escaped(namespace)),
         };
-        let clusters = (!backend.picked.is_empty())
-            .then(|| format!("{CLUSTER_KEY} in ({})", backend.picked.join(",")));
-        let labels: Vec<String> = self
-            .selector
-            .clone()
-            .into_iter()
-            .chain(clusters)
-            .filter(|terms| !terms.is_empty())
-            .collect();
         let fields: String = self.name.iter().map(|name| format!("metadata.name={name}")).collect();
-        format!(
+        let path: String = format!(
             "/apis/metrics.k8s.io/v1beta1/{collection}?labelSelector={}&fieldSelector={}",
-            url_escaped(&labels.join(",")),
+            url_escaped(self.selector.as_deref().unwrap_or_default()),
             url_escaped(&fields)
-        )
+        );
+        in_members(&path, &backend.picked)
+    }
+
+    fn kind(&self) -> Kind {
+        if self.subject == Subject::Pods { Kind::Pod } else { Kind::Node }
     }
 
     async fn show(&self, backend: &Backend, path: &str) -> anyhow::Result<()> {
+        let (grouping, name): (Grouping, &str) = match self.by {
+            None => return self.show_objects(backend, path).await,
+            Some(By::Cluster) => (Grouping::Cluster, "cluster"),
+            Some(By::Namespace) => (Grouping::Namespace, "namespace"),
+            Some(By::Workload) => (Grouping::Workload, "workload"),
+        };
+        let mut list: Value = backend.get(&format!("{path}&groupBy={name}")).await?;
+        let mut groups: Vec<Group> = read_groups(&list)?;
+        if let Some(resource) = self.sort_by {
+            let usage =
+                |it: &Group| groups::nanos([&it.cpu.usage, &it.memory.usage][resource as usize]);
+            groups.sort_by_key(|group| std::cmp::Reverse(usage(group)));
+        }
+        if self.prints_answer() {
+            list["items"] = serde_json::json!(groups);
+            return self.print_answer(&list);
+        }
+        self.print_sheets(groups::sheet(self.kind(), grouping, &groups, &backend.names), None);
+        Ok(())
+    }
+
+    fn prints_answer(&self) -> bool {
+        matches!(self.output, Some(Output::Json | Output::Yaml))
+    }
+
+    fn print_answer(&self, list: &Value) -> anyhow::Result<()> {
+        match self.output {
+            Some(Output::Yaml) => say(serde_saphyr::to_string(list)?.trim_end()),
+            _ => say_json(list),
+        }
+        Ok(())
+    }
+
+    fn print_sheets(&self, mut sheet: Sheet, totals: Option<Sheet>) {
+        sheet.headers.retain(|_| !self.no_headers);
+        match totals.filter(|_| !self.no_headers) {
+            _ if self.output == Some(Output::Csv) => say(sheet.csv()),
+            _ if sheet.rows.is_empty() => say_safely("No metrics found."),
+            Some(totals) => say(format!("{}\n\n{}", sheet.table(), totals.table())),
+            None => say(sheet.table()),
+        }
+    }
+
+    async fn show_objects(&self, backend: &Backend, path: &str) -> anyhow::Result<()> {
         let mut list: Value = backend.get(path).await?;
         let mut items: Vec<(Amounts, Value)> = take_items(&mut list)?;
         // karmada-metrics-adapter names its clusters as we do. A single cluster's metrics-server does not.
@@ -148,129 +218,51 @@ impl TopFlags {
         if let Some(resource) = self.sort_by {
             items.sort_by_key(|(amounts, _)| std::cmp::Reverse(amounts[resource as usize]));
         }
-        if self.output.is_some() {
+        if self.prints_answer() {
             list["items"] = items.into_iter().map(|(_, item)| item).collect();
-            say_json(&list);
-        } else if items.is_empty() {
-            say_safely("No metrics found.");
-        } else {
-            let shows_namespace: bool = self.all_namespaces && self.subject == Subject::Pods;
-            say(Layout {
-                subject: self.subject,
-                shows_namespace,
-                containers: self.containers,
-                no_headers: self.no_headers,
-            }
-            .tables(&items, &backend.names));
+            return self.print_answer(&list);
         }
+        let is_wide: bool = self.output == Some(Output::Wide);
+        let mut specs: Vec<Group> = Vec::new();
+        if (is_wide || self.subject == Subject::Nodes) && !items.is_empty() && !backend.is_foreign {
+            let read = async {
+                read_groups(&backend.fetch(&format!("{path}&groupBy=name")).await?.into_object()?)
+            };
+            match with_progress("Reading the specs", read).await {
+                Ok(read) => specs = read,
+                Err(error) => remark(&format!("Warning: only usage is shown: {error:#}")),
+            }
+        }
+        let layout = Layout {
+            kind: self.kind(),
+            shows_namespace: self.all_namespaces && self.subject == Subject::Pods,
+            containers: self.containers,
+            is_wide,
+            names: &backend.names,
+            specs: &specs,
+        };
+        self.print_sheets(layout.objects(&items), Some(layout.totals(&items)));
         Ok(())
     }
 }
 
-/// Each item of a list, with its total usage.
-fn take_items(list: &mut Value) -> anyhow::Result<Vec<(Amounts, Value)>> {
-    let with_total = |item: Value| {
-        let parts: Vec<(&str, Amounts)> = parts(&item)
-            .with_context(|| format!("the usage of {} is malformed", name_of(&item)))?;
-        Ok((parts.iter().fold([0; 2], |sum, (_, amounts)| add(sum, *amounts)), item))
-    };
-    list["items"]
-        .as_array_mut()
-        .map(std::mem::take)
-        .unwrap_or_default()
-        .into_iter()
-        .map(with_total)
-        .collect()
+fn read_groups(list: &Value) -> anyhow::Result<Vec<Group>> {
+    ensure!(
+        list["kind"] == "UsageGroupList",
+        "the server is too old to group, or not fleet-metrics"
+    );
+    Vec::deserialize(&list["items"]).context("the answer is malformed")
 }
 
-/// What `top pods -A` prints for this list.
+/// The pods of a list, as `top pods -A` shows them.
 pub fn overview(mut list: Value) -> anyhow::Result<String> {
-    Ok(Layout {
-        subject: Subject::Pods,
+    let layout = Layout {
+        kind: Kind::Pod,
         shows_namespace: true,
         containers: false,
-        no_headers: false,
-    }
-    .tables(&take_items(&mut list)?, &Names::unknown()))
-}
-
-struct Layout {
-    subject: Subject,
-    shows_namespace: bool,
-    containers: bool,
-    no_headers: bool,
-}
-
-impl Layout {
-    fn tables(&self, items: &[(Amounts, Value)], names: &Names) -> String {
-        let row = |[cluster, namespace, name, container]: [&str; 4], usage: [String; 2]| {
-            let cells = [
-                Some(cluster),
-                self.shows_namespace.then_some(namespace),
-                Some(name),
-                self.containers.then_some(container),
-            ];
-            cells.into_iter().flatten().map(str::to_owned).chain(usage).collect::<Vec<String>>()
-        };
-        let usage_headers = || ["CPU(cores)", "MEMORY(bytes)"].map(str::to_owned);
-        let mut rows: Vec<Vec<String>> = vec![row(
-            ["CLUSTER", "NAMESPACE", if self.containers { "POD" } else { "NAME" }, "NAME"],
-            usage_headers(),
-        )];
-        let mut totals: BTreeMap<&str, (usize, Amounts)> = BTreeMap::new();
-        for (amounts, item) in items {
-            let cluster: &str = item["metadata"]["annotations"][CLUSTER_ANNOTATION]
-                .as_str()
-                .map_or("<unknown>", |member| names.shown(member));
-            let (count, total) = totals.entry(cluster).or_default();
-            (*count, *total) = (*count + 1, add(*total, *amounts));
-            for (container, amounts) in
-                if self.containers { parts(item).unwrap_or_default() } else { vec![("", *amounts)] }
-            {
-                rows.push(row(
-                    [cluster, text_at(item, "/metadata/namespace"), name_of(item), container],
-                    cells(amounts),
-                ));
-            }
-        }
-        if self.no_headers {
-            return table(&rows[1..]);
-        }
-        let whole = totals
-            .values()
-            .fold((0, [0; 2]), |(count, sum), (more, amounts)| (count + more, add(sum, *amounts)));
-        let total_row = |(name, (count, amounts)): (&str, (usize, Amounts))| {
-            [[name.to_owned(), count.to_string()], cells(amounts)].concat()
-        };
-        let counted: &str = if self.subject == Subject::Pods { "PODS" } else { "NODES" };
-        let mut summary: Vec<Vec<String>> =
-            vec![[["CLUSTER", counted].map(str::to_owned), usage_headers()].concat()];
-        summary.extend(totals.into_iter().chain([("(total)", whole)]).map(total_row));
-        format!("{}\n\n{}", table(&rows), table(&summary))
-    }
-}
-
-/// The usage of each container, or of a node as a whole.
-fn parts(item: &Value) -> Option<Vec<(&str, Amounts)>> {
-    let amount = |part: &Value, resource: &str| {
-        part["usage"][resource].as_str().unwrap_or("0").parse().ok().map(Quantity::nanos)
+        is_wide: false,
+        names: &Names::unknown(),
+        specs: &[],
     };
-    let parts: &[Value] =
-        item["containers"].as_array().map_or(std::slice::from_ref(item), Vec::as_slice);
-    parts
-        .iter()
-        .map(|part| Some((text_at(part, "/name"), [amount(part, "cpu")?, amount(part, "memory")?])))
-        .collect()
-}
-
-fn add(a: Amounts, b: Amounts) -> Amounts {
-    [a[0].saturating_add(b[0]), a[1].saturating_add(b[1])]
-}
-
-/// Rounds as kubectl does: CPU up to a millicore, and memory down to a mebibyte.
-fn cells([cpu, memory]: Amounts) -> [String; 2] {
-    [
-        format!("{}m", cpu.saturating_add(999_999) / 1_000_000),
-        format!("{}Mi", memory / 1_000_000_000 / (1 << 20)),
-    ]
+    Ok(layout.objects(&take_items(&mut list)?).table())
 }

@@ -76,6 +76,16 @@ pub enum Namesakes {
     Mean,
 }
 
+impl Namesakes {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Keep => "listed side by side",
+            Self::Qualify => "listed side by side, and equal names get their member's",
+            Self::Mean => "listed side by side, with the mean for equal names",
+        }
+    }
+}
+
 /// How one query's values merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy<'a> {
@@ -83,6 +93,8 @@ pub struct Policy<'a> {
     pub allows_partial: bool,
     /// Labels that do not tell one external series from another.
     pub ignored_labels: &'a [String],
+    /// The pattern of the rule that applies.
+    pub rule: Option<&'a str>,
     members: Option<&'a [String]>,
     is_by_rule: bool,
 }
@@ -177,6 +189,11 @@ impl Config {
         self.first_policy(&[name, added], Merge::Sum)
     }
 
+    /// The pattern of each rule, in order.
+    pub fn rules(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().flatten().map(|rule| rule.metric.as_str())
+    }
+
     fn first_policy(&self, names: &[&str], usual: Merge) -> Policy<'_> {
         let applies = |rule: &&Rule| names.iter().any(|name| matches_pattern(&rule.metric, name));
         let rule: Option<&Rule> = self.rules.iter().flatten().find(applies);
@@ -184,6 +201,7 @@ impl Config {
             merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
             allows_partial: rule.is_some_and(|rule| rule.allow_partial),
             ignored_labels: rule.and_then(|rule| rule.ignore_labels.as_deref()).unwrap_or_default(),
+            rule: rule.map(|rule| rule.metric.as_str()),
             members: rule.and_then(|rule| rule.members.as_deref()),
             is_by_rule: rule.is_some_and(|rule| rule.merge.is_some()),
         }

@@ -1,16 +1,20 @@
 //! Puts a query to the members that it concerns, all at once, and judges what each has.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, join_all};
 use tokio::time::Instant;
 
+use super::config::Policy;
 use super::roster::Roster;
 use super::shares::Shares;
+use super::trace::{Asking, Trace};
 use super::twins::Judged;
 use super::verdict::{Circumstances, judge};
 use crate::member::cache::Keys;
 use crate::member::evidence::{Evidence, Outcome};
+use crate::member::identity::hash;
 use crate::member::{Asked, Member};
 use crate::model::query::Query;
 use crate::model::selector::ClusterFilter;
@@ -21,10 +25,26 @@ pub struct FleetQuery {
     pub query: Query,
     pub clusters: ClusterFilter,
     pub deadline: Instant,
+    pub trace: Trace,
+}
+
+impl FleetQuery {
+    /// Equal for two queries that ask the same, however they were spelt, and have an equal `more`.
+    pub fn key(&self, more: impl Hash) -> u64 {
+        hash((&self.query, &self.clusters, more))
+    }
+
+    pub(super) fn asking<'a>(
+        &'a self,
+        roster: &'a Roster,
+        policy: Option<Policy<'a>>,
+    ) -> Asking<'a> {
+        Asking { roster, query: &self.query, clusters: &self.clusters, policy }
+    }
 }
 
 pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
-    let FleetQuery { query, clusters, deadline } = asked;
+    let FleetQuery { query, clusters, deadline, .. } = asked;
     let members = || roster.members.iter().filter(|member| clusters.admits(member.name()));
     // A member that is limited to some namespaces is asked once for each.
     let mut restricted: Vec<(&Arc<Member>, Keys)> = Vec::new();

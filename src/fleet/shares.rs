@@ -57,6 +57,15 @@ impl Share {
         matches!(self.verdict, Verdict::Missing(..)) || self.verdict.view().is_some_and(has_hole)
     }
 
+    /// Whether it is cause for a warning.
+    pub fn is_troubled(&self) -> bool {
+        match &self.verdict {
+            Verdict::Fresh(view) => !view.gaps.is_empty(),
+            Verdict::Absent(_) => false,
+            _ => true,
+        }
+    }
+
     fn is_unreadable(&self) -> bool {
         matches!(self.verdict, Verdict::Missing(..) | Verdict::LeftOut(_))
     }
@@ -68,6 +77,10 @@ impl Shares {
             Verdict::Absent(Absence::NoObjects) => self.has_voucher = true,
             verdict => self.list.push(Share { member: member.clone(), verdict }),
         }
+    }
+
+    pub fn is_untroubled(&self) -> bool {
+        self.unread.is_empty() && self.notes.is_empty() && !self.list.iter().any(Share::is_troubled)
     }
 
     /// The readings that go into the answer, each with its member's name.

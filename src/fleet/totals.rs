@@ -10,9 +10,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::fan_out::FleetQuery;
-use super::roster::{Lapse, Roster};
+use super::roster::Lapse;
 use super::shares::{Answer, QueryError};
 use super::survey::Survey;
+use super::trace::Asking;
 use super::verdict::Verdict;
 use crate::member::identity::hash;
 use crate::model::query::Query;
@@ -24,19 +25,20 @@ pub use measure::{Measure, TOTAL_PREFIX, Total};
 /// One total that is being answered.
 pub struct Totalling<'a> {
     pub total: &'a Total,
+    /// Limited to the members that the policy includes.
     pub asked: &'a FleetQuery,
-    pub roster: &'a Roster,
+    /// As the caller put it.
+    pub asking: Asking<'a>,
     pub holds: &'a Holds,
-    pub allows_partial: bool,
 }
 
 impl Totalling<'_> {
     /// `key` stands for the total as its caller wrote it.
     pub fn answer(&self, key: u64, mut survey: Survey) -> Result<Answer<Reading>, QueryError> {
-        let (mut tally, warning) =
+        let tally::Tallied { mut tally, warning, parts } =
             tally::tally(self.total, &survey, jiff::Timestamp::now().as_second())?;
         survey.shares.notes.extend(warning);
-        for (name, lapse) in &self.roster.lapses {
+        for (name, lapse) in &self.asking.roster.lapses {
             let length: Duration = lapse.earlier + lapse.noticed.elapsed();
             if length < self.holds.max_hold
                 && self.asked.clusters.admits(name)
@@ -50,9 +52,13 @@ impl Totalling<'_> {
                 survey.shares.add(&member, Verdict::Missing("it is not Ready".to_owned(), None));
             }
         }
+        self.asked.trace.record_with(self.asking, &survey.shares, "sum over pods", |share| {
+            parts.iter().find(|(member, _)| *member == share.member).map(|(_, part)| *part)
+        });
+        let allows_partial: bool = self.asking.policy.is_some_and(|policy| policy.allows_partial);
         let value: Reading = match self.holds.settle(key, &tally, Instant::now()) {
             Ok(value) => value,
-            Err(refusal) if self.allows_partial && refusal != Refusal::NoSamples => tally.sum,
+            Err(refusal) if allows_partial && refusal != Refusal::NoSamples => tally.sum,
             Err(refusal) => return Err(explain(refusal, survey.shares.warnings())),
         };
         if value.value.nanos() != tally.sum.value.nanos() {

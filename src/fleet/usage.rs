@@ -66,20 +66,27 @@ impl UsageList {
     }
 }
 
-/// Takes the rows out of `shares`, and leaves their verdicts.
-pub fn assemble(kind: Kind, shares: &mut Shares, refinement: &Refinement) -> UsageList {
-    let Refinement { fields, labels } = refinement;
-    let (mut origins, mut rows): (Vec<Origin>, Vec<Vec<u32>>) = Default::default();
-    for share in &mut shares.list {
-        let Some(view) = share.verdict.view_mut() else { continue };
-        let set: &Arc<UsageSet> = &view.readings.usage;
-        if !fields.is_empty() || !labels.is_empty() {
+impl Refinement {
+    pub(super) fn apply(&self, shares: &mut Shares) {
+        let Self { fields, labels } = self;
+        if fields.is_empty() && labels.is_empty() {
+            return;
+        }
+        for view in shares.list.iter_mut().filter_map(|share| share.verdict.view_mut()) {
             view.rows.retain(|row| {
-                let sample: Sample<'_> = set.sample(*row);
+                let sample: Sample<'_> = view.readings.usage.sample(*row);
                 fields.matches(sample.namespace, sample.name) && labels.matches(sample.labels)
             });
         }
-        origins.push((share.member.clone(), set.clone()));
+    }
+}
+
+/// Takes the rows out of `shares`, and leaves their verdicts.
+pub fn assemble(kind: Kind, shares: &mut Shares) -> UsageList {
+    let (mut origins, mut rows): (Vec<Origin>, Vec<Vec<u32>>) = Default::default();
+    for share in &mut shares.list {
+        let Some(view) = share.verdict.view_mut() else { continue };
+        origins.push((share.member.clone(), view.readings.usage.clone()));
         rows.push(std::mem::take(&mut view.rows));
     }
     UsageList::merge(kind, origins, &rows)

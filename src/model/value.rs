@@ -78,6 +78,16 @@ pub enum Merge {
 }
 
 impl Merge {
+    /// As the config file spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sum => "sum",
+            Self::Mean => "mean",
+            Self::Max => "max",
+            Self::Min => "min",
+        }
+    }
+
     /// The result carries the oldest reading's time, so it never looks fresher than its parts.
     pub fn apply(
         self,

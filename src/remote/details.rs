@@ -15,29 +15,30 @@ pub type DetailsRow = Result<Arc<PodDetails>, Failure>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+pub struct Spec {
     containers: Vec<ContainerSpec>,
     init_containers: Vec<ContainerSpec>,
-    resources: Resources,
+    pub resources: Resources,
     overhead: Amounts,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ContainerSpec {
+pub struct ContainerSpec {
     name: String,
     restart_policy: String,
-    resources: Resources,
+    pub resources: Resources,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Resources {
-    requests: Amounts,
+pub struct Resources {
+    pub requests: Amounts,
+    pub limits: Amounts,
 }
 
 #[derive(Default, Deserialize)]
-struct Amounts {
+pub struct Amounts {
     cpu: Option<String>,
     memory: Option<String>,
 }
@@ -58,12 +59,20 @@ struct Condition {
     last_transition_time: Option<String>,
 }
 
+impl Spec {
+    /// The containers, with the init containers that keep running as sidecars.
+    pub fn running(&self) -> impl Iterator<Item = &ContainerSpec> {
+        let sidecars = self.init_containers.iter().filter(|it| it.restart_policy == "Always");
+        self.containers.iter().chain(sidecars)
+    }
+}
+
 impl Amounts {
-    fn parse(self) -> Result<Requests, Failure> {
-        let parse = |text: Option<String>| text.map(|it| it.parse()).transpose();
+    pub fn parse(&self) -> Result<Requests, Failure> {
+        let parse = |text: &Option<String>| text.as_deref().map(str::parse).transpose();
         Ok([
-            parse(self.cpu).map_err(Failure::invalid)?,
-            parse(self.memory).map_err(Failure::invalid)?,
+            parse(&self.cpu).map_err(Failure::invalid)?,
+            parse(&self.memory).map_err(Failure::invalid)?,
         ])
     }
 }
@@ -75,9 +84,11 @@ fn seconds(time: Option<String>) -> Option<i64> {
 impl Row for DetailsRow {
     fn read(Object { metadata, spec, status, .. }: Object<'_>) -> Self {
         let (spec, status): (Spec, Status) = (part(spec)?, part(status)?);
-        let sidecars = spec.init_containers.into_iter().filter(|it| it.restart_policy == "Always");
-        let containers = spec.containers.into_iter().chain(sidecars).map(|container| {
-            Ok(Container { name: container.name, requests: container.resources.requests.parse()? })
+        let containers = spec.running().map(|container| {
+            Ok(Container {
+                name: container.name.clone(),
+                requests: container.resources.requests.parse()?,
+            })
         });
         let ready = status.conditions.into_iter().find(|condition| condition.r#type == "Ready");
         Ok(Arc::new(PodDetails {

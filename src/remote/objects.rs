@@ -25,6 +25,8 @@ pub struct Metadata<'a> {
     pub annotations: Option<&'a RawValue>,
     #[serde(borrow)]
     pub deletion_timestamp: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub owner_references: Option<&'a RawValue>,
     #[serde(rename = "continue")]
     pub next_page: String,
 }

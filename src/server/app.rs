@@ -7,6 +7,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::auth::AccessControl;
+use super::journal::Journal;
 use super::replicas::Replicas;
 use super::telemetry::Telemetry;
 use crate::fleet::Fleet;
@@ -14,6 +15,7 @@ use crate::fleet::Fleet;
 pub struct App {
     pub(super) fleet: Arc<Fleet>,
     pub(super) access: AccessControl,
+    pub(super) journal: Journal,
     pub(super) telemetry: Telemetry,
     pub(super) in_flight: Arc<Semaphore>,
     /// Cancelled when shutdown begins, which makes `/readyz` fail.
@@ -39,6 +41,7 @@ impl App {
         let in_flight = Arc::new(Semaphore::new(max_in_flight.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             telemetry: Telemetry::new(fleet.clone(), certificate),
+            journal: Journal::new(32 << 20),
             fleet,
             access,
             in_flight,

@@ -5,6 +5,7 @@ mod asking;
 mod core;
 mod derived;
 mod discovery;
+pub mod explaining;
 pub mod health;
 mod openapi;
 mod usage;
@@ -79,10 +80,18 @@ fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
         return Err(ApiError::no_such_path());
     }
     require_read(call)?;
+    let encoding = negotiate(&call.headers, &[])?.encoding;
+    if call.info.parameter("view") == Some("metrics") {
+        if !target.name.is_empty() {
+            return Err(ApiError::bad_request("view=metrics is about all clusters"));
+        }
+        let catalog = serde_json::json!(app.fleet.catalog());
+        return Ok(Document::new("fleet-metrics/v1", "MetricList", catalog).render(encoding));
+    }
     let mut report = app.fleet.report();
     // A list that was authorized for one name must show no other.
     report.items.retain(|cluster| target.name.is_empty() || cluster.name == target.name);
     let document =
         Document::new("fleet-metrics/v1", "ClusterStatusList", serde_json::json!(report));
-    Ok(document.render(negotiate(&call.headers, &[])?.encoding))
+    Ok(document.render(encoding))
 }

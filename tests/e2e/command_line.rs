@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::harness::pair;
-use crate::harness::process::{BINARY, Folder, Process, kubectl, run};
+use crate::harness::process::{BINARY, Folder, Process, fleet_metrics, run, tool};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_demo_runs_and_its_suggestions_work() {
@@ -18,12 +18,42 @@ async fn the_demo_runs_and_its_suggestions_work() {
         "{printed}"
     );
     assert_eq!(std::fs::metadata(&kubeconfig).unwrap().permissions().mode() & 0o777, 0o600);
-    let suggestions: Vec<&str> =
-        printed.lines().filter_map(|line| line.strip_prefix("  kubectl ")).collect();
-    assert!(suggestions.len() > 3);
-    for arguments in suggestions {
-        let shown: String = kubectl(&kubeconfig, &arguments.replace('\'', "")).await.unwrap();
-        assert!(shown.contains("europe") || shown.contains("120"), "{arguments}: {shown}");
+    // The README shows the same as the demo prints, and its commands are among those suggested.
+    let readme: &str = include_str!("../../README.md");
+    let shown: &str = readme.split("```text\n").nth(1).unwrap().split("```").next().unwrap();
+    let without_usage = |text: &str| {
+        regex::Regex::new(r"\d+(m|Mi)\b|:\d+|[ ]+").unwrap().replace_all(text, "").into_owned()
+    };
+    assert!(without_usage(&printed).starts_with(&without_usage(shown)), "{printed}");
+    let in_readme = readme
+        .split("export KUBECONFIG=")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap()
+        .lines()
+        .skip(1);
+    let suggested = printed
+        .split("export KUBECONFIG=")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .skip(1)
+        .take_while(|it| !it.is_empty());
+    let commands: Vec<&str> = in_readme.chain(suggested).collect();
+    assert!(commands.len() > 7 && printed.contains(" explain /apis/"));
+    std::os::unix::fs::symlink(BINARY, folder.path("fleet-metrics")).unwrap();
+    std::os::unix::fs::symlink(tool("kubectl"), folder.path("kubectl")).unwrap();
+    for line in commands {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", line]).envs([
+            ("PATH", &folder.path("")),
+            ("HOME", &folder.path("")),
+            ("KUBECONFIG", &kubeconfig),
+        ]);
+        let shown: String = run(&mut shell).await.unwrap();
+        assert!(shown.contains("europe"), "{line}: {shown}");
     }
     demo.signal("INT");
     assert!(demo.wait().await.success());
@@ -54,4 +84,12 @@ async fn bad_flags_stop_the_start_and_name_the_cause() {
         assert!(printed.contains(cause), "{flag}: {printed}");
     }
     assert_eq!(std::fs::read_to_string(folder.path("members")).unwrap(), members);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn help_opens_with_what_a_newcomer_wants() {
+    let (_, help) = fleet_metrics("--help").await;
+    let positions =
+        ["fleet-metrics demo", "Commands:", "--max-age"].map(|it| help.find(it).unwrap());
+    assert!(positions.is_sorted() && positions[0] < 100, "{help}");
 }

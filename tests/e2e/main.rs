@@ -19,6 +19,7 @@ mod chaos;
 mod command_line;
 mod connections;
 mod encodings;
+mod explaining;
 mod faults;
 mod harness;
 mod installing;

@@ -33,7 +33,15 @@ async fn top_reads_members_with_no_server() {
             "b web-b app 40m 10Mi\nb web-b sidecar 40m 10Mi",
         ),
         ("pods -n shop db-0 --no-headers", "a db-0 60m 60Mi\nb db-0 40m 40Mi"),
-        ("nodes --cluster=b --no-headers", "b node-b 40m 40Mi"),
+        ("nodes --cluster=b --no-headers", "b node-b 40m 40Mi 1% 0%"),
+        (
+            "nodes --by cluster --sort-by cpu --no-headers",
+            "a 1 60m 4000m 1% 60Mi 16384Mi 0%\nb 1 40m 4000m 1% 40Mi 16384Mi 0%",
+        ),
+        (
+            "pods -n shop -l app=db -o csv",
+            "CLUSTER,NAME,CPU(millicores),MEMORY(MiB)\na,db-0,60,60\nb,db-0,40,40",
+        ),
         ("pods", "No metrics found."),
     ] {
         assert_eq!(
@@ -45,6 +53,18 @@ async fn top_reads_members_with_no_server() {
         serde_json::from_str(&fleet_metrics(&format!("top nodes -o json {source}")).await.1)
             .unwrap();
     assert_eq!(json["items"][1]["metadata"]["name"], "node-b");
+
+    let yaml: String = fleet_metrics(&format!("top nodes -o yaml {source}")).await.1;
+    assert!(yaml.contains("kind: NodeMetricsList") && yaml.contains("name: node-b"), "{yaml}");
+
+    // `script` gives it a terminal.
+    members[0].fail(Fault::Queued(std::time::Duration::from_millis(1_200)), Reach::Metrics);
+    let slow: String = format!("top pods -A {source}");
+    let on_terminal =
+        run(Command::new("script").args(["-qec", &format!("{BINARY} {slow}"), "/dev/null"])).await;
+    assert!(on_terminal.unwrap().contains("Waiting for the answer... "));
+    assert!(!fleet_metrics(&slow).await.1.contains("Waiting"));
+    members[0].recover();
 
     std::os::unix::fs::symlink(BINARY, folder.path("kubectl-fleet_metrics")).unwrap();
     let plugin = ["fleet-metrics", "top", "nodes", "--watch", "--interval=100ms", &source];
@@ -80,7 +100,7 @@ async fn clusters_and_top_work_where_only_the_image_was_changed() {
     assert!(
         code == 0
             && top.starts_with("Warning: member expired left out")
-            && top.ends_with("a node-a 60m 60Mi"),
+            && top.ends_with("a node-a 60m 60Mi 1% 0%"),
         "{top}"
     );
     let (code, refusal) = fleet_metrics(&format!("clusters {as_alice}")).await;

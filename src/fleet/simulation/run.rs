@@ -125,7 +125,8 @@ impl World {
 
 async fn ask(fleet: &Fleet, query: Query) -> Seen {
     let deadline: Instant = Instant::now() + Duration::from_secs(60);
-    let asked = FleetQuery { query, clusters: Default::default(), deadline };
+    let asked =
+        FleetQuery { trace: Default::default(), query, clusters: Default::default(), deadline };
     let (value, warnings) = match asked.query.api() {
         Api::Resource => {
             let Answer { value: list, warnings } = match asked.query.pick {

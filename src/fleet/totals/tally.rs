@@ -12,20 +12,27 @@ use crate::member::evidence::View;
 use crate::member::identity::hash;
 use crate::model::pod::PodDetails;
 use crate::model::quantity::Quantity;
+use crate::model::sum::Sum;
 use crate::model::value::{Merge, Reading};
 
-/// The tally, and a warning if pods have no sample. `now` is in Unix seconds.
-pub fn tally(
-    total: &Total,
-    survey: &Survey,
-    now: i64,
-) -> Result<(Tally, Option<String>), QueryError> {
+pub struct Tallied {
+    pub tally: Tally,
+    /// Set if pods have no sample.
+    pub warning: Option<String>,
+    /// Each readable member's part of the sum.
+    pub parts: Vec<(Arc<str>, Sum)>,
+}
+
+/// `now` is in Unix seconds.
+pub fn tally(total: &Total, survey: &Survey, now: i64) -> Result<Tallied, QueryError> {
     let (mut readings, mut doubts): (Vec<Reading>, Vec<(u64, Doubt)>) = Default::default();
     let (mut idle, mut unsampled): (Vec<u64>, Vec<String>) = Default::default();
+    let mut parts: Vec<(Arc<str>, Sum)> = Vec::new();
     require_container(total, survey)?;
     for (Share { member, verdict }, pods) in survey.readable() {
         let samples: HashMap<&str, Reading> =
             verdict.view().map(|it| samples(total, it)).unwrap_or_default();
+        let first: usize = readings.len();
         for pod in pods.iter().filter(|pod| has_container(total, pod)) {
             let (describe, key) = (
                 || format!("pod {} in member {member}", pod.name),
@@ -45,6 +52,7 @@ pub fn tally(
                 }
             }
         }
+        parts.push((member.clone(), Sum::of_values(readings[first..].iter().map(|it| it.value))));
     }
     // When every pod starts anew, the load has not gone.
     if readings.is_empty() {
@@ -72,7 +80,7 @@ pub fn tally(
         [only] => Some(format!("{only} has no sample")),
         [first, others @ ..] => Some(format!("{first} and {} more have no sample", others.len())),
     };
-    Ok((Tally { sum, counted: readings.len(), busiest, doubts }, warning))
+    Ok(Tallied { tally: Tally { sum, counted: readings.len(), busiest, doubts }, warning, parts })
 }
 
 fn has_container(total: &Total, pod: &PodDetails) -> bool {

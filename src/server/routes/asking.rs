@@ -3,6 +3,7 @@
 use axum::response::Response;
 use http::StatusCode;
 
+use crate::fleet::trace::Trace;
 use crate::fleet::{FleetQuery, QueryError, name_members};
 use crate::model::query::{Pick, Query, Series};
 use crate::model::selector::{CLUSTER_KEY, Selector};
@@ -27,6 +28,7 @@ pub fn fleet_query(
     series: Series,
     namespace: &str,
     name: Option<&str>,
+    trace: Trace,
 ) -> Result<(FleetQuery, Selector), ApiError> {
     let mut selector: Selector = call.info.selector("labelSelector")?;
     let clusters = selector.take_cluster_filter();
@@ -36,11 +38,11 @@ pub fn fleet_query(
     };
     let query =
         Query { series, namespace: (!namespace.is_empty()).then(|| namespace.to_owned()), pick };
-    Ok((FleetQuery { query, clusters, deadline: call.info.deadline }, selector))
+    Ok((FleetQuery { query, clusters, deadline: call.info.deadline, trace }, selector))
 }
 
 /// `what` describes the thing that was asked for.
-pub fn explain(error: QueryError, what: &str) -> ApiError {
+pub fn refusal(error: QueryError, what: &str) -> ApiError {
     match error {
         QueryError::NotFound(warnings) => {
             let notes: String = warnings.iter().map(|warning| format!("; {warning}")).collect();
@@ -62,8 +64,20 @@ pub fn explain(error: QueryError, what: &str) -> ApiError {
     }
 }
 
-pub fn explain_object(error: QueryError, target: &Target) -> ApiError {
-    explain(error, &format!("{} {:?}", target.resource, target.name)).about(
+pub fn object_refusal(error: QueryError, target: &Target) -> ApiError {
+    // `kubectl top` refuses a name together with a selector, and has no field selector for nodes.
+    let advice: String = match &error {
+        QueryError::Ambiguous(members) if target.resource == "pods" => format!(
+            ", or use kubectl top pod -n {} -l {CLUSTER_KEY}={} --field-selector metadata.name={}",
+            target.namespace, members[0], target.name
+        ),
+        QueryError::Ambiguous(members) => {
+            format!(", or use kubectl top node -l {CLUSTER_KEY}={}", members[0])
+        }
+        _ => String::new(),
+    };
+    let plain: ApiError = refusal(error, &format!("{} {:?}", target.resource, target.name));
+    ApiError::new(plain.code, plain.message + &advice).about(
         &target.name,
         &target.group,
         &target.resource,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Extension;
 use serde_json::{Value, json};
 
-use super::asking::{Handled, explain_object, fleet_query};
+use super::asking::{Handled, fleet_query, object_refusal};
 use super::discovery::{Resource, resource_list};
 use super::usage::routed_kind;
 use crate::fleet::Answer;
@@ -39,10 +39,11 @@ pub async fn serve(app: &App, call: &Call, target: &Target) -> Handled {
     let encoding = negotiate(&call.headers, &[])?.encoding;
     let name: Option<&str> = (call.info.verb == "get").then_some(&target.name);
     let fields: FieldSelector = call.info.selector("fieldSelector")?;
-    let (asked, _) = fleet_query(call, Series::Usage(kind), &target.namespace, name)?;
+    let (asked, _) =
+        fleet_query(call, Series::Usage(kind), &target.namespace, name, Default::default())?;
     let answer = app.fleet.core_objects(&asked, &fields).await;
     let Answer { value: objects, warnings } =
-        answer.map_err(|error| explain_object(error, target))?;
+        answer.map_err(|error| object_refusal(error, target))?;
     let annotated = |object: &CoreObject| {
         let mut json: Value = json!(object);
         json["metadata"]["annotations"] = json!({CLUSTER_ANNOTATION: object.cluster});

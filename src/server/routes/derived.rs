@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::asking::explain;
+use super::asking::refusal;
 use crate::fleet::{Answer, FleetQuery, Measure, Portions, TOTAL_PREFIX, Total};
 use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::{CONTAINER_KEY, Selector};
@@ -127,20 +127,20 @@ impl<'a> Deriving<'a> {
             )));
         }
         let pods: FleetQuery = self.allowed_query(total.measure.series()).await?;
-        self.app.fleet.total(&pods, &total).await.map_err(|error| explain(error, "the total"))
+        self.app.fleet.total(&pods, &total).await.map_err(|error| refusal(error, "the total"))
     }
 
     async fn external_sum(self, name: &str) -> Result<Answer<Reading>, ApiError> {
         let external: FleetQuery = self.external_query(name).await?;
         let answer = self.app.fleet.external_sum(&external).await;
-        answer.map_err(|error| explain(error, &format!("external metric {name:?}")))
+        answer.map_err(|error| refusal(error, &format!("external metric {name:?}")))
     }
 
     async fn external_portions(self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
         let external: FleetQuery = self.external_query(name).await?;
         let answer = self.app.fleet.external_portions(&external, self.asked).await;
         let Answer { value: Portions { pods, each }, warnings } =
-            answer.map_err(|error| explain(error, &format!("external metric {name:?}")))?;
+            answer.map_err(|error| refusal(error, &format!("external metric {name:?}")))?;
         Ok(Answer {
             value: values_of(["Pod", self.namespace, &external_name(name)], pods, each),
             warnings,
@@ -174,10 +174,6 @@ impl<'a> Deriving<'a> {
             is_odd: false,
         };
         self.app.access.authorize(&self.call.user, verb, &original).await?;
-        Ok(FleetQuery {
-            query,
-            clusters: self.asked.clusters.clone(),
-            deadline: self.asked.deadline,
-        })
+        Ok(FleetQuery { query, ..self.asked.clone() })
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::asking::{Handled, explain_object, fleet_query, require_read};
-use crate::fleet::Answer;
-use crate::fleet::Refinement;
+use super::asking::{Handled, fleet_query, object_refusal, require_read};
+use super::explaining;
+use crate::fleet::groups::Grouping;
+use crate::fleet::{Answer, FleetQuery, Refinement};
 use crate::model::field_selector::{Field, FieldSelector};
 use crate::model::query::{Kind, Series};
 use crate::model::text::is_path_segment;
@@ -12,7 +13,7 @@ use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::table::{RowObject, Table};
 use crate::server::encode::usage::UsageItems;
-use crate::server::encode::{self, with_warnings};
+use crate::server::encode::{self, Document, with_warnings};
 use crate::server::negotiate::{Format, Shape, negotiate};
 use crate::server::request::Target;
 use crate::server::status::ApiError;
@@ -39,7 +40,8 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let row_object = (format.shape == Shape::Table)
         .then(|| RowObject::parse(call.info.parameter("includeObject")))
         .transpose()?;
-    let answer = if is_list {
+    let trace = explaining::trace(app, call).await;
+    let (answer, asked) = if is_list {
         call.info.check_list_options()?;
         let fields: FieldSelector = call.info.selector("fieldSelector")?;
         // What the fields pin is asked for directly, so that one pod does not pull in a cluster.
@@ -53,14 +55,22 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         };
         let name = Some(target.name.as_str())
             .filter(|name| !name.is_empty() && (kind == Kind::Node || !namespace.is_empty()));
-        let (asked, labels) = fleet_query(call, Series::Usage(kind), namespace, name)?;
-        app.fleet.list_usage(&asked, Refinement { fields, labels }).await
+        let (asked, labels) = fleet_query(call, Series::Usage(kind), namespace, name, trace)?;
+        let refinement = Refinement { fields, labels };
+        if let Some(grouping) = call.info.parameter("groupBy") {
+            return Box::pin(grouped(app, call, target, &asked, refinement, grouping)).await;
+        }
+        (app.fleet.list_usage(&asked, refinement).await, asked)
     } else {
         let (asked, _) =
-            fleet_query(call, Series::Usage(kind), &target.namespace, Some(&target.name))?;
-        app.fleet.get_usage(&asked).await
+            fleet_query(call, Series::Usage(kind), &target.namespace, Some(&target.name), trace)?;
+        (app.fleet.get_usage(&asked).await, asked)
     };
-    let Answer { value: list, warnings } = answer.map_err(|error| explain_object(error, target))?;
+    let outcome = answer.map_err(|error| object_refusal(error, target));
+    if let Some(explanation) = explaining::conclude(app, call, &asked, &outcome)? {
+        return Ok(explanation);
+    }
+    let Answer { value: list, warnings } = outcome?;
     let api_version: &'static str = match format.shape {
         Shape::Metadata | Shape::MetadataList => format.api_version,
         _ if target.version == "v1" => "metrics.k8s.io/v1",
@@ -77,4 +87,34 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         None => encode::single(&items, items.item_kind(), format.encoding),
     };
     Ok(with_warnings(response, &warnings))
+}
+
+/// This shows parts of the specs, so the caller also needs the right to list the objects themselves.
+async fn grouped(
+    app: &App,
+    call: &Call,
+    target: &Target,
+    asked: &FleetQuery,
+    refinement: Refinement,
+    grouping: &str,
+) -> Handled {
+    let grouping: Grouping = match (grouping, asked.query.kind()) {
+        ("cluster", _) => Grouping::Cluster,
+        ("name", _) => Grouping::Name,
+        ("namespace", Some(Kind::Pod)) => Grouping::Namespace,
+        ("workload", Some(Kind::Pod)) => Grouping::Workload,
+        _ => {
+            return Err(ApiError::bad_request(
+                "groupBy must be cluster or name, or for pods also namespace or workload",
+            ));
+        }
+    };
+    let objects = Target { group: String::new(), version: "v1".to_owned(), ..target.clone() };
+    app.access.authorize(&call.user, "list", &objects).await?;
+    let answer = app.fleet.group_usage(asked, refinement, grouping).await;
+    let Answer { value: groups, warnings } =
+        answer.map_err(|error| object_refusal(error, target))?;
+    let document =
+        Document::new("fleet-metrics/v1", "UsageGroupList", serde_json::json!({"items": groups}));
+    Ok(with_warnings(document.render(negotiate(&call.headers, &[])?.encoding), &warnings))
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::asking::{Handled, explain, fleet_query, require_read};
-use super::derived;
+use super::asking::{Handled, fleet_query, refusal, require_read};
+use super::{derived, explaining};
 use crate::fleet::Answer;
 use crate::model::field_selector::{Field, FieldSelector};
 use crate::model::query::Series;
@@ -43,16 +43,21 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let clusters = selector.take_cluster_filter();
     let series =
         Series::Custom { resource: resource.to_owned(), metric: metric.to_owned(), selector };
+    let trace = explaining::trace(app, call).await;
     let (mut asked, _) =
-        fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"))?;
+        fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"), trace)?;
     asked.clusters = asked.clusters.and(clusters);
-    let Answer { value: values, warnings } =
-        match Box::pin(derived::custom(app, call, &asked)).await? {
+    let outcome =
+        match Box::pin(derived::custom(app, call, &asked)).await.transpose() {
             Some(derived) => derived,
             None => app.fleet.custom_values(&asked).await.map_err(|error| {
-                explain(error, &format!("metric {metric:?} of {resource} {name:?}"))
-            })?,
+                refusal(error, &format!("metric {metric:?} of {resource} {name:?}"))
+            }),
         };
+    if let Some(explanation) = explaining::conclude(app, call, &asked, &outcome)? {
+        return Ok(explanation);
+    }
+    let Answer { value: values, warnings } = outcome?;
     let items = CustomItems { values, is_v1beta1: target.version == "v1beta1" };
     Ok(with_warnings(encode::list(items, encoding, call.clone()), &warnings))
 }
@@ -76,13 +81,19 @@ pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         Series::External { metric: target.resource.clone() },
         &target.namespace,
         None,
+        explaining::trace(app, call).await,
     )?;
-    let Answer { value, warnings } =
-        match Box::pin(derived::external(app, call, &asked)).await? {
-            Some(derived) => derived,
-            None => app.fleet.external_values(&asked).await.map_err(|error| {
-                explain(error, &format!("external metric {:?}", target.resource))
-            })?,
-        };
+    let outcome = match Box::pin(derived::external(app, call, &asked)).await.transpose() {
+        Some(derived) => derived,
+        None => app
+            .fleet
+            .external_values(&asked)
+            .await
+            .map_err(|error| refusal(error, &format!("external metric {:?}", target.resource))),
+    };
+    if let Some(explanation) = explaining::conclude(app, call, &asked, &outcome)? {
+        return Ok(explanation);
+    }
+    let Answer { value, warnings } = outcome?;
     Ok(with_warnings(encode::list(ExternalItems(value), encoding, call.clone()), &warnings))
 }

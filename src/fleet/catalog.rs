@@ -1,0 +1,99 @@
+//! Which custom and external metrics the members list, and what the rules make of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, Policy, matches_pattern};
+use super::roster::Roster;
+use super::totals::Measure;
+use crate::model::pod::Resource;
+use crate::model::query::{Api, Pick, Query, Series};
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Catalog {
+    pub items: Vec<Metric>,
+    pub unused_rules: Vec<UnusedRule>,
+    /// The members whose metrics are not known, since they have not been reached.
+    pub unreached: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Metric {
+    pub name: String,
+    /// What it describes, such as `pods`; `None` for an external metric.
+    pub resource: Option<String>,
+    pub members: Vec<String>,
+    pub rule: Option<String>,
+    pub merge: String,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct UnusedRule {
+    pub metric: String,
+    pub reason: String,
+}
+
+pub(super) fn catalog(roster: &Roster, config: &Config) -> Catalog {
+    let mut holders: BTreeMap<(String, Option<String>), BTreeSet<&str>> = BTreeMap::new();
+    for (member, api) in
+        roster.members.iter().flat_map(|it| [(it, Api::Custom), (it, Api::External)])
+    {
+        let Some(source) = member.sources.current(api) else { continue };
+        source.visit_metrics(&mut |entry, _| {
+            let key = match entry.split_once('/').filter(|_| api == Api::Custom) {
+                Some((resource, name)) => (name.to_owned(), Some(resource.to_owned())),
+                None => (entry.to_owned(), None),
+            };
+            holders.entry(key).or_default().insert(member.name());
+        });
+    }
+    let describe = |((name, resource), members): ((String, Option<String>), BTreeSet<&str>)| {
+        let metric: String = name.clone();
+        let series: Series = match resource.clone() {
+            Some(resource) => Series::Custom { resource, metric, selector: Default::default() },
+            None => Series::External { metric },
+        };
+        let namespace: Option<String> = (resource.as_deref() != Some("nodes")).then(String::new);
+        let policy: Policy<'_> = config.policy(&Query { series, namespace, pick: Pick::All });
+        Metric {
+            name,
+            resource,
+            members: members.into_iter().map(str::to_owned).collect(),
+            rule: policy.rule.map(str::to_owned),
+            merge: policy.merge.name().to_owned(),
+        }
+    };
+    let items: Vec<Metric> = holders.into_iter().map(describe).collect();
+    let unreached = roster.members.iter().filter(|member| !member.sources.is_reached());
+    Catalog {
+        unused_rules: unused_rules(config, &items),
+        items,
+        unreached: unreached.map(|member| member.name().to_owned()).collect(),
+    }
+}
+
+fn unused_rules(config: &Config, metrics: &[Metric]) -> Vec<UnusedRule> {
+    let of_pods = metrics.iter().filter(|metric| metric.resource.as_deref() == Some("pods"));
+    let totals: Vec<Measure> = (Resource::ALL.into_iter())
+        .flat_map(|resource| [Measure::Usage(resource), Measure::Utilization(resource)])
+        .chain([Measure::Pods])
+        .chain(of_pods.map(|metric| Measure::Custom(metric.name.clone())))
+        .collect();
+    let mut used: BTreeSet<&str> = metrics.iter().filter_map(|it| it.rule.as_deref()).collect();
+    used.extend(
+        totals.iter().filter_map(|it| config.total_policy(&it.metric(), &it.series()).rule),
+    );
+    // Of two rules with one pattern, only the first is used.
+    let unused = config.rules().filter(|pattern| !used.remove(pattern));
+    let describe = |pattern: &str| UnusedRule {
+        metric: pattern.to_owned(),
+        reason: match metrics.iter().any(|metric| matches_pattern(pattern, &metric.name)) {
+            true => "an earlier rule takes every metric that it matches",
+            false => "no member lists a metric that it matches",
+        }
+        .to_owned(),
+    };
+    unused.map(describe).collect()
+}

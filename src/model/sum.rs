@@ -1,0 +1,69 @@
+//! The sum of an answer's items, which stands for it in explanations, the log and the history.
+
+use std::fmt;
+
+use super::quantity::Quantity;
+use super::query::Kind;
+use super::usage::Sample;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sum {
+    pub items: usize,
+    /// Of pods and nodes, their CPU. It stops at the largest number that a quantity can hold.
+    pub value: Quantity,
+    /// Only for pods and nodes.
+    pub memory: Option<Quantity>,
+}
+
+fn add(sum: Quantity, more: Quantity) -> Quantity {
+    sum.checked_add(more)
+        .unwrap_or_else(|_| Quantity::from_nanos(sum.nanos().saturating_add(more.nanos())))
+}
+
+impl Sum {
+    pub fn of_values(values: impl Iterator<Item = Quantity>) -> Self {
+        values.fold(Self::default(), |sum, value| Self {
+            items: sum.items + 1,
+            value: if sum.items == 0 { value } else { add(sum.value, value) },
+            memory: None,
+        })
+    }
+
+    pub fn of_samples<'a>(kind: Kind, samples: impl Iterator<Item = Sample<'a>>) -> Self {
+        let (mut items, mut nanos): (usize, [i128; 2]) = Default::default();
+        for sample in samples {
+            items += 1;
+            for (resource, amount) in sample.parts(kind).flat_map(|part| part.usage()) {
+                let sum: &mut i128 = match resource {
+                    "cpu" => &mut nanos[0],
+                    "memory" => &mut nanos[1],
+                    _ => continue,
+                };
+                *sum = sum.saturating_add(amount.parse().map_or(0, Quantity::nanos));
+            }
+        }
+        let [value, memory] = nanos.map(Quantity::from_nanos);
+        Self { items, value, memory: Some(memory) }
+    }
+}
+
+/// Rounds CPU up to a millicore, as kubectl does.
+pub fn millicores(nanos: i128) -> i128 {
+    nanos.saturating_add(999_999) / 1_000_000
+}
+
+/// Rounds memory down to a mebibyte, as kubectl does.
+pub fn mebibytes(nanos: i128) -> i128 {
+    nanos / 1_000_000_000 / (1 << 20)
+}
+
+impl fmt::Display for Sum {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.memory {
+            Some(memory) => {
+                write!(out, "{}m {}Mi", millicores(self.value.nanos()), mebibytes(memory.nanos()))
+            }
+            None => self.value.fmt(out),
+        }
+    }
+}
