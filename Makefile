@@ -9,7 +9,7 @@ test: tools
 	cargo clippy --locked --all-targets -- -D warnings
 	ulimit -n 4096 && cargo test --locked -- --test-threads=4
 
-# Optional: SCENARIOS="standard large shapes scraping prometheus agents soak quick paced", PEER=/path/to/karmada-metrics-adapter
+# Optional: SCENARIOS="paced standard large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools
 	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
 

@@ -13,6 +13,7 @@ mod install;
 mod inventories;
 mod kubeconfigs;
 mod logging;
+mod memory;
 mod metrics;
 mod naming;
 mod plot;

@@ -30,7 +30,7 @@ use tokio::sync::watch;
 
 use crate::model::failure::Failure;
 use access::Access;
-use reply::{Limits, Reply};
+use reply::{Limits, Meter, Reply};
 pub use session::ReplyBody;
 use session::Session;
 
@@ -42,12 +42,18 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(65);
 #[derive(Clone)]
 pub struct Client {
     session: watch::Sender<Result<Arc<Session>, Failure>>,
+    /// Without it, replies count against no memory limit.
+    pub meter: Option<Arc<Meter>>,
 }
 
 impl Client {
     /// Never fails: with unusable settings, each call fails and names the cause.
     pub fn new(access: Result<&Access, &String>) -> Self {
-        Self { session: watch::Sender::new(open_session(access)) }
+        Self { session: watch::Sender::new(open_session(access)), meter: None }
+    }
+
+    pub fn metered(self, meter: Option<Arc<Meter>>) -> Self {
+        Self { meter, ..self }
     }
 
     /// Fails if the settings are unusable.
@@ -129,13 +135,19 @@ impl Client {
         let request = Request::get(path)
             .header(header::ACCEPT, accept)
             .header(header::ACCEPT_ENCODING, "gzip");
-        Reply::read(self.exchange(request, Bytes::new(), limits).await?, limits, on_progress).await
+        Reply::read(
+            self.exchange(request, Bytes::new(), limits).await?,
+            limits,
+            self.meter.clone(),
+            on_progress,
+        )
+        .await
     }
 
     pub async fn post(&self, path: &str, json: Bytes, limits: Limits) -> Result<Reply, Failure> {
         let request =
             Request::post(path).header(header::ACCEPT, JSON).header(header::CONTENT_TYPE, JSON);
-        Reply::read(self.exchange(request, json, limits).await?, limits, || ()).await
+        Reply::read(self.exchange(request, json, limits).await?, limits, None, || ()).await
     }
 
     /// Asks to switch a new connection to another protocol. The access has to be one for that.

@@ -6,6 +6,7 @@ pub mod config;
 mod controller;
 mod core_objects;
 mod delegates;
+mod directory;
 mod fan_out;
 pub mod groups;
 mod namesakes;
@@ -33,7 +34,8 @@ use tokio::sync::watch;
 use crate::inventory::Inventory;
 use crate::inventory::ProxyPods;
 use crate::member::cache::Counters;
-use crate::member::context::Settings;
+use crate::member::context::{Allotment, Settings};
+use crate::member::identity::hash;
 use crate::model::field_selector::FieldSelector;
 use crate::model::pod::Stage;
 use crate::model::quantity::Quantity;
@@ -74,6 +76,7 @@ impl Fleet {
     pub fn start(
         inventories: Vec<Inventory>,
         settings: Settings,
+        memory: Allotment,
         options: SourceOptions,
         config: watch::Receiver<Arc<Config>>,
     ) -> Arc<Self> {
@@ -82,7 +85,7 @@ impl Fleet {
             holds: Holds::new(settings.max_hold),
             proxy_pods: inventories.iter().find_map(|inventory| inventory.proxy_pods.clone()),
             inventories: inventories.iter().map(|inventory| inventory.name).collect(),
-            published: controller::start(inventories, settings, options, config),
+            published: controller::start(inventories, settings, memory, options, config),
         })
     }
 
@@ -124,6 +127,13 @@ impl Fleet {
             });
         }
         names
+    }
+
+    /// Changes whenever [`Self::advertised`] does, and is far cheaper.
+    pub fn advertised_digest(&self, api: Api) -> u64 {
+        let roster = self.published.roster.load();
+        let sources = roster.members.iter().filter_map(|member| member.sources.current(api));
+        hash(sources.map(|source| source.metrics_digest()).collect::<Vec<u64>>())
     }
 
     /// A custom pod metric's name as members spell it. Clients lower-case what they ask for as an

@@ -57,7 +57,7 @@ impl Member {
         settings: Settings,
         counters: &Arc<Counters>,
     ) -> Arc<Self> {
-        let context = Arc::new(Context::new(name, settings));
+        let context = Arc::new(Context::new(name, settings, &counters.memory));
         let (indexes, sources): (Arc<Indexes>, Arc<Sources>) = Default::default();
         let caches: [Cache; 3] = Api::ALL.map(|api| {
             Cache::new(api, context.clone(), indexes.clone(), sources.clone(), counters.clone())

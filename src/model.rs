@@ -5,6 +5,7 @@ pub mod exposition;
 pub mod failure;
 pub mod field_selector;
 pub mod labels;
+pub mod memory;
 pub mod pod;
 pub mod protobuf;
 pub mod quantity;

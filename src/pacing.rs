@@ -1,6 +1,8 @@
-//! When to try again after a failure, and what to do about slow work.
+//! When to try again after a failure, how fast to go, and what to do about slow work.
 
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// A random duration between `low` and `high` times `base`, so that work spreads out.
 pub fn jittered(base: Duration, low: f64, high: f64) -> Duration {
@@ -26,5 +28,45 @@ pub async fn if_slow<T>(
             on_slow();
             work.await
         }
+    }
+}
+
+/// A token bucket.
+#[derive(Debug)]
+pub struct Bucket {
+    /// Tokens a second.
+    rate: f64,
+    size: f64,
+    tokens: f64,
+    counted_at: Instant,
+}
+
+impl Bucket {
+    pub fn full(rate: f64, size: f64) -> Self {
+        Self { rate, size, tokens: size, counted_at: Instant::now() }
+    }
+
+    /// An error says how long it is until the next token.
+    pub fn take(&mut self) -> Result<(), Duration> {
+        let now = Instant::now();
+        self.tokens =
+            (self.tokens + (now - self.counted_at).as_secs_f64() * self.rate).min(self.size);
+        self.counted_at = now;
+        if self.is_empty() {
+            return Err(Duration::from_secs_f64(
+                ((1.0 - self.tokens) / self.rate).clamp(0.001, 60.0),
+            ));
+        }
+        self.tokens -= 1.0;
+        Ok(())
+    }
+
+    pub fn give_back(&mut self) {
+        self.tokens += 1.0;
+    }
+
+    /// As of the last [`Self::take`].
+    pub fn is_empty(&self) -> bool {
+        self.tokens < 1.0
     }
 }

@@ -3,8 +3,10 @@
 mod app;
 pub mod auth;
 mod call;
+mod connections;
 mod encode;
 mod guard;
+mod in_flight;
 mod journal;
 pub mod listener;
 pub mod negotiate;

@@ -41,6 +41,7 @@ pub enum Work {
 #[derive(Clone)]
 pub struct Probe {
     pub work: Work,
+    pub is_json: bool,
     pub path: String,
     pub pods: usize,
     /// The sum of the pods' values, which shows that they are the right pods.
@@ -104,6 +105,8 @@ impl Layout {
             };
             Probe {
                 work,
+                // As FederatedHPA asks.
+                is_json: work == Work::Custom,
                 path,
                 pods: self.spread * REPLICAS,
                 total: pods.map(|name| value_of(&space, &name)).sum(),
@@ -117,7 +120,7 @@ impl Layout {
             .probes(Work::Usage)
             .iter()
             .fold((0, 0), |sum, probe| (sum.0 + probe.pods, sum.1 + probe.total));
-        Probe { work: Work::Usage, path: format!("{METRICS}/pods"), pods, total }
+        Probe { work: Work::Usage, is_json: false, path: format!("{METRICS}/pods"), pods, total }
     }
 
     pub async fn start(self) -> Fleet {
@@ -177,17 +180,6 @@ impl Fleet {
     }
 }
 
-impl Work {
-    /// What FederatedHPA accepts.
-    pub fn accept(self) -> &'static str {
-        if self == Self::Usage {
-            "application/vnd.kubernetes.protobuf,application/json"
-        } else {
-            "application/json, */*"
-        }
-    }
-}
-
 /// What an answer holds.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -217,11 +209,11 @@ impl Probe {
             (tally.pods, tally.total) = (tally.pods + 1, tally.total + value);
             tally.changed += usize::from(value != value_of(namespace, name));
         };
-        if self.work == Work::Custom {
-            for Item { described_object: Described { namespace, name }, value } in
-                serde_json::from_slice::<List<'_>>(&body).unwrap().items
-            {
-                count(namespace, name, value, 1_000_000);
+        if self.is_json {
+            for item in serde_json::from_slice::<List<'_>>(&body).unwrap().items {
+                let Described { namespace, name } = item.described_object;
+                item.value.into_iter().for_each(|value| count(namespace, name, value, 1_000_000));
+                item.containers.iter().for_each(|it| count(namespace, name, it.usage.cpu, 1));
             }
             return tally;
         }
@@ -235,6 +227,11 @@ impl Probe {
                     .text()
                     .unwrap()
             };
+            if self.work == Work::Custom {
+                let value = fields(item, 5).next().unwrap().pair().unwrap().0;
+                count(text(2), text(3), value.text().unwrap(), 1_000_000);
+                continue;
+            }
             let usage = fields(item, 4)
                 .flat_map(|container| fields(container, 2))
                 .map(|entry| entry.pair().unwrap());
@@ -262,8 +259,22 @@ struct List<'a> {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Item<'a> {
+    #[serde(alias = "metadata")]
     described_object: Described<'a>,
-    value: &'a str,
+    value: Option<&'a str>,
+    #[serde(default)]
+    containers: Vec<Container<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Container<'a> {
+    #[serde(borrow)]
+    usage: Amounts<'a>,
+}
+
+#[derive(Deserialize)]
+struct Amounts<'a> {
+    cpu: &'a str,
 }
 
 #[derive(Deserialize)]

@@ -13,6 +13,8 @@ mod floor;
 mod harness;
 mod layout;
 mod load;
+mod paced;
+mod pressure;
 mod prometheus;
 mod scale;
 mod scraping;
@@ -32,11 +34,14 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["standard", "large", "shapes", "scraping", "prometheus", "agents"])]
+    #[arg(default_values = ["paced", "standard", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
     peer: Option<String>,
+    /// How many runs the medians of `paced` are of
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..6))]
+    runs: u8,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
@@ -44,6 +49,7 @@ struct Flags {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Scenario {
+    Paced,
     Standard,
     Large,
     Shapes,
@@ -51,10 +57,7 @@ enum Scenario {
     Prometheus,
     Agents,
     Soak,
-    /// A minute at saturation, to compare two builds of ours
-    Quick,
-    /// Three minutes at the autoscalers' own pace, to compare two builds of ours
-    Paced,
+    Pressure,
 }
 
 #[tokio::main]
@@ -71,8 +74,8 @@ async fn main() {
                 Scenario::Standard => standard::run(peer).await,
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,
-                Scenario::Quick => standard::quick(peer).await,
-                Scenario::Paced => standard::paced(peer).await,
+                Scenario::Pressure => pressure::run().await,
+                Scenario::Paced => paced::run(peer, flags.runs.into()).await,
                 Scenario::Scraping => scraping::run().await,
                 Scenario::Prometheus => prometheus::run().await,
                 Scenario::Agents => agents::run().await,

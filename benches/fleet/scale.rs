@@ -37,7 +37,7 @@ pub async fn large() {
 
     // On a connection of its own, as the unread answer would fill this one's window.
     let reader = ours.aggregator.with_certificate(&fleet.control_plane.front_proxy);
-    let request = headers(Work::Usage)
+    let request = headers(false)
         .into_iter()
         .fold(Request::get(&list.path), |request, (name, value)| request.header(name, value));
     let unread = reader.client.send(request.body(Default::default()).unwrap()).await.unwrap();

@@ -45,6 +45,7 @@ pub async fn run() {
         let server = Server::launch(BINARY, &fleet.control_plane, flag).when_ready().await;
         let subject = Subject { aggregator: server.caller.clone(), server, is_ours: true };
         let probe = |app: usize| Probe {
+            is_json: true,
             work: Work::Custom,
             path: format!("{collection}?labelSelector=app%3Dapp-{app}"),
             pods: 100,

@@ -1,8 +1,7 @@
-//! The standard fleet: 102 members of 2,000 pods.
+//! The standard fleet away from the autoscalers' pace: its start, whole lists, and saturation.
 
 use std::time::{Duration, Instant};
 
-use crate::floor;
 use crate::harness::pause;
 use crate::layout::{Fleet, Probe, STANDARD, Work, namespace_name, pod_name};
 use crate::load::{Measured, Pace, Report, drive, measure, milliseconds};
@@ -21,27 +20,7 @@ pub async fn run(peer: Option<&str>) {
         "longest time for a changed value to appear (s)",
         freshness(&fleet, &ours).await.as_secs_f64(),
     );
-    let mut floors: Vec<(Subject, Probe, &str)> = Vec::new();
-    for (work, name) in WORKS {
-        let probe: Probe = STANDARD.probes(work).swap_remove(0);
-        floors.push((floor::start(&fleet, &ours, &probe).await, probe, name));
-    }
     drop(ours);
-    for (floor, probe, name) in floors {
-        let paced: Measured =
-            measure(&fleet, &floor, &vec![probe.clone(); 300], Pace::Autoscaler, [1, 15]).await;
-        report.add(
-            &floor,
-            &format!("floor: p99 latency at 20 a second, {name} (ms)"),
-            paced.p99_ms,
-        );
-        let measured: Measured = measure(&fleet, &floor, &[probe], Pace::FlatOut, [1, 5]).await;
-        report.add(
-            &floor,
-            &format!("floor: CPU per constant body, {name} (ms)"),
-            measured.cpu_ms_per_query,
-        );
-    }
     let live = Subject::start(&fleet, None, &format!("--max-age=0 {UNLIMITED}")).await;
     report.add(
         &live,
@@ -58,71 +37,21 @@ pub async fn run(peer: Option<&str>) {
     }
 }
 
-pub async fn quick(other_build: Option<&str>) {
-    let fleet: Fleet = STANDARD.start().await;
-    let subject = Subject { is_ours: true, ..Subject::start(&fleet, other_build, "").await };
-    for (work, name) in WORKS {
-        let measured: Measured =
-            measure(&fleet, &subject, &STANDARD.probes(work), Pace::FlatOut, [20, 9]).await;
-        println!(
-            "{name}: {:.3} ms of CPU, {:.0} MiB",
-            measured.cpu_ms_per_query, measured.peak_mib
-        );
-    }
-}
-
-/// Each autoscaler asks every 15 s: all 6,800 of them, and then 300 that share no namespace.
-pub async fn paced(other_build: Option<&str>) {
-    let fleet: Fleet = STANDARD.start().await;
-    for ((work, name), autoscalers) in [(WORKS[0], 6_800), (WORKS[1], 6_800), (WORKS[0], 300)] {
-        let subject = Subject { is_ours: true, ..Subject::start(&fleet, other_build, "").await };
-        let probes: &[Probe] = &STANDARD.probes(work)[..autoscalers];
-        let measured: Measured =
-            measure(&fleet, &subject, probes, Pace::Autoscaler, [31, 30]).await;
-        println!(
-            "{autoscalers} x {name}: {:.3} ms of CPU, p99 {:.1} ms, {:.3} requests, {:.0} bytes, {:.0} MiB, {} flagged from cold",
-            measured.cpu_ms_per_query,
-            measured.p99_ms,
-            measured.requests_per_query,
-            measured.bytes_per_query,
-            measured.peak_mib,
-            measured.flagged_in_warm_up
-        );
-    }
-}
-
 /// Returns the figures of autoscaler queries at saturation.
 async fn common(fleet: &Fleet, subject: &Subject, report: &mut Report) -> Measured {
     report.add(subject, "CPU from start to whole answers (s)", subject.usage().cpu().as_secs_f64());
     whole_list(fleet, subject, report).await;
-    for (work, name) in WORKS {
-        // 300 autoscalers make 20 queries a second. Each is in a namespace of its own.
-        let measured: Measured =
-            measure(fleet, subject, &STANDARD.probes(work)[..300], Pace::Autoscaler, [16, 30])
-                .await;
-        report.add(subject, &format!("p99 latency at 20 a second, {name} (ms)"), measured.p99_ms);
-    }
     let mut saturated: Vec<Measured> = Vec::new();
     for (work, name) in WORKS {
         let probes: Vec<Probe> = STANDARD.probes(work);
-        if subject.is_ours {
-            let paced: Measured =
-                measure(fleet, subject, &probes, Pace::Autoscaler, [22, 27]).await;
-            report.add(
-                subject,
-                &format!("requests to members per {name}"),
-                paced.requests_per_query,
-            );
-        }
-        let measured: Measured = measure(fleet, subject, &probes, Pace::FlatOut, [2, 18]).await;
-        if !subject.is_ours {
-            // The peer cannot keep the pace, and asks its members the same at any pace.
-            report.add(
-                subject,
-                &format!("requests to members per {name}"),
-                measured.requests_per_query,
-            );
-        }
+        let measured: Measured = measure(
+            fleet,
+            subject,
+            &probes,
+            Pace::FlatOut,
+            [if subject.is_ours { 20 } else { 2 }, 10],
+        )
+        .await;
         report.add(
             subject,
             &format!("CPU per {name} at saturation (ms)"),

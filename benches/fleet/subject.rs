@@ -51,7 +51,7 @@ impl Subject {
     }
 
     pub async fn ask(&self, probe: &Probe) -> Answer {
-        self.aggregator.get_with(&probe.path, &headers(probe.work)).await
+        self.aggregator.get_with(&probe.path, &headers(probe.is_json)).await
     }
 
     /// Asks, checks the answer, and returns how long it took to arrive.
@@ -109,9 +109,16 @@ impl Usage {
 }
 
 /// An ordinary user's identity, so that authorization is on the path.
-pub fn headers(work: Work) -> [(&'static str, &'static str); 5] {
+pub fn headers(is_json: bool) -> [(&'static str, &'static str); 5] {
     [
-        ("accept", work.accept()),
+        (
+            "accept",
+            if is_json {
+                "application/json, */*"
+            } else {
+                "application/vnd.kubernetes.protobuf, */*"
+            },
+        ),
         ("accept-encoding", "gzip"),
         ("audit-id", "6f1c2d9e-3b7a-4c58-9e04-a1b2c3d4e5f6"),
         ("x-remote-user", "autoscaler"),

@@ -22,6 +22,9 @@ pub struct ServeFlags {
     /// Members to exclude, rules for merging, and Prometheus queries; reread when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// The most for caches and replies, such as 512Mi [default: half the container's limit, or 1Gi]
+    #[arg(long, value_name = "BYTES", value_parser = super::memory::parse)]
+    pub memory_limit: Option<usize>,
     #[command(flatten)]
     pub members: MemberFlags,
     #[command(flatten)]
@@ -134,7 +137,7 @@ pub struct ServingFlags {
     /// Let other processes bind the same port
     #[arg(long, switch(false))]
     pub permit_port_sharing: bool,
-    /// Requests beyond this many at once get 429; probes are exempt
+    /// Requests beyond this many at once get 429, first those of the caller with the most
     #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests_inflight: u32,
     /// How long to keep serving after SIGTERM, while endpoints update [default: 3s; standalone: 0s]

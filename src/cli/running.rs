@@ -19,6 +19,7 @@ use crate::client::tls::certified_key;
 use crate::fleet::Fleet;
 use crate::fleet::config::Config;
 use crate::inventory::Inventory;
+use crate::member::context::Allotment;
 use crate::pki::{Authority, YEAR};
 use crate::reload;
 use crate::remote::SourceOptions;
@@ -48,7 +49,9 @@ pub fn start_fleet(
         metrics_server: metrics_server.map(Arc::new),
         accepts_agents: flags.members.accept_agents,
     };
-    Ok(Fleet::start(inventories, flags.members.settings(), options, config))
+    let usual = || super::memory::usual(|path| std::fs::read_to_string(path).ok());
+    let memory = Allotment::new(flags.memory_limit.unwrap_or_else(usual));
+    Ok(Fleet::start(inventories, flags.members.settings(), memory, options, config))
 }
 
 /// Each member and each agent takes an open file, and containers often start with room for 1,024.

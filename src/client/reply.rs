@@ -1,10 +1,11 @@
 //! Reads a reply within limits of size and time.
 
-use std::borrow::Cow;
 use std::io::Read;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 use serde::Deserialize;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 
 use super::session::ReplyBody;
 use crate::model::failure::Failure;
+use crate::model::memory::{Account, Charge};
 use crate::model::protobuf;
 
 /// The longest `Retry-After` that is honoured, so that one header cannot silence a member.
@@ -21,8 +23,27 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const MAX_LOCATION_BYTES: usize = 2 << 10;
 /// Replies above this size are decoded away from the request workers.
 const INLINE_DECODE_BYTES: usize = 64 << 10;
-/// Large replies are decoded one at a time, which bounds memory and leaves a core for queries.
-static LARGE_DECODES: Semaphore = Semaphore::const_new(1);
+/// Replies above this size do not hold up the decoding of smaller ones.
+const HUGE_BYTES: usize = 8 << 20;
+/// About what a decoder takes for each object in a list of metrics, however short its JSON is.
+const BYTES_PER_OBJECT: usize = 128;
+
+/// Large replies are decoded one at a time, and so are huge ones. That leaves time for queries.
+static DECODES: [Semaphore; 2] = [const { Semaphore::const_new(1) }; 2];
+
+/// What the replies of one member share.
+#[derive(Debug)]
+pub struct Meter {
+    pub account: Arc<Account>,
+    /// Keeps a member to one place in the line for decoding.
+    turn: Semaphore,
+}
+
+impl Meter {
+    pub fn new(account: Arc<Account>) -> Arc<Self> {
+        Arc::new(Self { account, turn: Semaphore::new(1) })
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -44,7 +65,10 @@ pub struct Reply {
     body: Vec<u8>,
     is_gzipped: bool,
     is_protobuf: bool,
+    is_of_many_items: bool,
     max_bytes: usize,
+    meter: Option<Arc<Meter>>,
+    charge: Charge,
 }
 
 /// The next piece of a body, or `None` at its end.
@@ -60,6 +84,7 @@ impl Reply {
     pub(super) async fn read(
         response: Response<ReplyBody>,
         limits: Limits,
+        meter: Option<Arc<Meter>>,
         on_progress: impl Fn(),
     ) -> Result<Self, Failure> {
         on_progress();
@@ -71,11 +96,18 @@ impl Reply {
         };
         let end: Instant = Instant::now() + limits.total;
         let mut body: Vec<u8> = Vec::new();
+        let mut charge: Charge = meter.as_ref().map(|it| it.account.hold(0)).unwrap_or_default();
         while let Some(chunk) =
             next_chunk(&mut stream, end.min(Instant::now() + limits.silence)).await?
         {
             if body.len() + chunk.len() > limits.bytes {
                 return Err(Failure::TooLarge(limits.bytes));
+            }
+            if body.capacity() - body.len() < chunk.len() {
+                let capacity: usize =
+                    (body.len() * 2).min(limits.bytes).max(body.len() + chunk.len());
+                charge.grow(capacity - body.capacity())?;
+                body.reserve_exact(capacity - body.len());
             }
             body.extend_from_slice(&chunk);
             on_progress();
@@ -84,7 +116,10 @@ impl Reply {
             body,
             is_gzipped: starts_with(header::CONTENT_ENCODING, "gzip"),
             is_protobuf: starts_with(header::CONTENT_TYPE, protobuf::MEDIA_TYPE),
+            is_of_many_items: false,
             max_bytes: limits.bytes,
+            meter,
+            charge,
         })
     }
 
@@ -92,21 +127,38 @@ impl Reply {
         self.is_protobuf
     }
 
-    fn plain(&self) -> Result<Cow<'_, [u8]>, Failure> {
-        if !self.is_gzipped {
-            return Ok(Cow::Borrowed(&self.body));
+    /// Says that decoding allocates for each JSON object, and not just for a few large ones.
+    pub fn of_many_items(self) -> Self {
+        Self { is_of_many_items: !self.is_protobuf, ..self }
+    }
+
+    /// After decompression. A gzip trailer states it, and is held to that.
+    pub fn size(&self) -> usize {
+        let stated = || self.body.last_chunk().copied().map_or(0, u32::from_le_bytes) as usize;
+        if self.is_gzipped { stated() } else { self.body.len() }
+    }
+
+    fn decode_now<T>(
+        mut self,
+        decode: impl FnOnce(&[u8]) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let size: usize = self.size();
+        if self.is_gzipped {
+            self.charge.grow(size)?;
+            let mut plain: Vec<u8> = Vec::with_capacity(size + 1);
+            let mut reader = flate2::bufread::GzDecoder::new(&self.body[..]).take(size as u64 + 1);
+            if reader.read_to_end(&mut plain).map_err(Failure::invalid)? != size {
+                return Err(Failure::invalid("its gzip states a wrong size"));
+            }
+            self.body = plain;
         }
-        // The trailer states the size, which saves regrowing; it is not trusted beyond that.
-        let stated: u32 = self.body.last_chunk().copied().map_or(0, u32::from_le_bytes);
-        let mut plain: Vec<u8> = Vec::with_capacity((stated as usize).min(self.max_bytes));
-        flate2::bufread::GzDecoder::new(self.body.as_slice())
-            .take(self.max_bytes as u64 + 1)
-            .read_to_end(&mut plain)
-            .map_err(Failure::invalid)?;
-        if plain.len() > self.max_bytes {
-            return Err(Failure::TooLarge(self.max_bytes));
+        if size > INLINE_DECODE_BYTES {
+            let objects = || self.body.iter().filter(|byte| **byte == b'{').count();
+            let room: usize =
+                if self.is_of_many_items { objects() * BYTES_PER_OBJECT } else { size / 2 };
+            self.charge.grow(room)?;
         }
-        Ok(Cow::Owned(plain))
+        decode(&self.body)
     }
 
     /// Runs `decode` on the decompressed body, on a blocking thread if the body is large.
@@ -114,13 +166,17 @@ impl Reply {
         self,
         decode: impl FnOnce(&[u8]) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        if !self.is_gzipped && self.body.len() <= INLINE_DECODE_BYTES {
-            return decode(&self.body);
+        match self.size() {
+            size if size > self.max_bytes => return Err(Failure::TooLarge(self.max_bytes)),
+            ..=INLINE_DECODE_BYTES => return self.decode_now(decode),
+            _ => {}
         }
-        let permit = LARGE_DECODES.acquire().await;
+        let meter: Option<Arc<Meter>> = self.meter.clone();
+        let _turn = OptionFuture::from(meter.as_ref().map(|meter| meter.turn.acquire())).await;
+        let permit = DECODES[usize::from(self.size() > HUGE_BYTES)].acquire().await;
         let job = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            decode(&self.plain()?)
+            self.decode_now(decode)
         });
         job.await.map_err(Failure::invalid)?
     }
@@ -145,7 +201,7 @@ pub(super) async fn refusal(response: Response<ReplyBody>, limits: Limits) -> Fa
         return Failure::Throttled(Duration::from_secs(seconds.unwrap_or(1)).min(MAX_RETRY_AFTER));
     }
     let limits = Limits { total: Duration::from_secs(1), bytes: 16 << 10, ..limits };
-    let reply: Option<Reply> = Reply::read(response, limits, || ()).await.ok();
+    let reply: Option<Reply> = Reply::read(response, limits, None, || ()).await.ok();
     let message: String = reply.as_ref().and_then(status_message).unwrap_or_default();
     Failure::Status { code: status.as_u16(), message }
 }

@@ -19,7 +19,7 @@ use crate::inventory::names::{member_name, with_hash};
 use crate::inventory::{Inventory, MemberSpec, Presence, Unready, notify_on_change};
 use crate::member::Member;
 use crate::member::cache::Counters;
-use crate::member::context::Settings;
+use crate::member::context::{Allotment, Settings};
 use crate::model::failure::Failure;
 use crate::model::scope::Scope;
 use crate::remote::{Remote, SourceOptions};
@@ -69,12 +69,14 @@ struct Controller {
 pub fn start(
     inventories: Vec<Inventory>,
     settings: Settings,
+    memory: Allotment,
     options: SourceOptions,
     config: watch::Receiver<Arc<Config>>,
 ) -> Arc<Published> {
     let unread = inventories.iter().map(|inventory| (inventory.name, "starting".to_owned()));
     let roster = ArcSwap::from_pointee(Roster { unread: unread.collect(), ..Roster::default() });
-    let published = Arc::new(Published { roster, ..Published::default() });
+    let counters = Arc::new(Counters { memory, ..Counters::default() });
+    let published = Arc::new(Published { roster, counters, ..Published::default() });
     let controller = Controller {
         inventories,
         settings,

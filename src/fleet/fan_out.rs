@@ -16,7 +16,8 @@ use crate::member::cache::Keys;
 use crate::member::evidence::{Evidence, Outcome};
 use crate::member::identity::hash;
 use crate::member::{Asked, Member};
-use crate::model::query::Query;
+use crate::model::failure::Failure;
+use crate::model::query::{Kind, Query};
 use crate::model::selector::ClusterFilter;
 
 /// A query, with the members that it is put to and the time by which it must be answered.
@@ -45,11 +46,15 @@ impl FleetQuery {
 
 pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
     let FleetQuery { query, clusters, deadline, .. } = asked;
-    let members = || roster.members.iter().filter(|member| clusters.admits(member.name()));
+    // Most members have no pod in a given namespace, and need not even be looked at.
+    let residents: Option<Arc<[Arc<Member>]>> = (query.namespace.as_deref())
+        .filter(|_| query.kind() == Some(Kind::Pod) && clusters.admits_all())
+        .map(|namespace| roster.directory.residents(namespace, &roster.members));
+    let members: &[Arc<Member>] = residents.as_deref().unwrap_or(&roster.members);
     // A member that is limited to some namespaces is asked once for each.
     let mut restricted: Vec<(&Arc<Member>, Keys)> = Vec::new();
-    let mut plain: Vec<&Arc<Member>> = Vec::with_capacity(roster.members.len());
-    for member in members() {
+    let mut plain: Vec<&Arc<Member>> = Vec::with_capacity(members.len());
+    for member in members.iter().filter(|member| clusters.admits(member.name())) {
         match member.scope.restrict(query) {
             Some(parts) => {
                 restricted.extend(parts.into_iter().map(|part| (member, Keys::new(part))))
@@ -61,6 +66,7 @@ pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
     let targets = plain.into_iter().map(|member| (member, &whole));
     let targets = targets.chain(restricted.iter().map(|(member, keys)| (*member, keys)));
     let mut shares = Shares { unread: roster.unread_warnings(), ..Shares::default() };
+    shares.has_voucher = members.len() < roster.members.len();
     let mut known: Vec<(&Arc<Member>, &Keys, Evidence)> = Vec::new();
     let mut pending: Vec<BoxFuture<'_, (&Arc<Member>, &Keys, Evidence)>> = Vec::new();
     for (member, keys) in targets.collect::<Vec<_>>() {
@@ -78,6 +84,8 @@ pub async fn fan_out(roster: &Roster, asked: &FleetQuery) -> Shares {
         }
     }
     known.extend(join_all(pending).await);
+    shares.is_crowded =
+        known.iter().any(|(.., it)| matches!(it.outcome, Outcome::Failed(Failure::Crowded)));
     let now = Instant::now();
     let judge_one = |(member, keys, evidence): (&Arc<Member>, &Keys, Evidence)| Judged {
         member: member.clone(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::directory::Directory;
 use super::twins::Twins;
 use crate::member::Member;
 use crate::member::index::Indexes;
@@ -27,6 +28,7 @@ pub struct Roster {
     /// The listed clusters that are not Ready, and may come back.
     pub lapses: BTreeMap<String, Lapse>,
     pub twins: Arc<Twins>,
+    pub directory: Directory,
     /// Admiralty's virtual node of each member that has one.
     pub virtual_nodes: HashMap<String, String>,
 }

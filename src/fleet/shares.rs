@@ -18,6 +18,9 @@ pub struct Answer<T> {
 pub enum QueryError {
     #[error("{0}")]
     Unavailable(String),
+    /// Unavailable only because its namespace asks too much.
+    #[error("{0}")]
+    Crowded(String),
     /// With the warnings that an answer would have carried.
     #[error("not found")]
     NotFound(Vec<String>),
@@ -48,6 +51,8 @@ pub struct Shares {
     pub unread: Vec<String>,
     /// Other warnings that are about no one member.
     pub notes: Vec<String>,
+    /// Some member was not asked, since the query's namespace is past its share.
+    pub is_crowded: bool,
 }
 
 impl Share {
@@ -99,7 +104,7 @@ impl Shares {
         let is_in_doubt: bool =
             self.list.iter().any(Share::is_lacking) || !is_vouched_for && !warnings.is_empty();
         if is_empty && is_in_doubt {
-            return Err(unavailable(&warnings));
+            return Err(self.unavailable());
         }
         Ok(Answer { value, warnings })
     }
@@ -114,7 +119,7 @@ impl Shares {
         match value {
             Some(value) => Ok(Answer { value, warnings: self.warnings() }),
             None if !self.unread.is_empty() || self.list.iter().any(is_open) => {
-                Err(unavailable(&self.warnings()))
+                Err(self.unavailable())
             }
             None => Err(QueryError::NotFound(self.into_list((), true)?.warnings)),
         }
@@ -126,6 +131,7 @@ impl Shares {
         let lacking = self.list.iter().find(|share| share.is_lacking() && !is_made_up_for(share));
         let cure: String = match lacking {
             None if self.unread.is_empty() => return Ok(()),
+            _ if self.is_crowded => return Err(self.unavailable()),
             None => "mend that inventory, or take it out of --inventory".to_owned(),
             Some(Share { member, verdict: Verdict::Missing(_, None) }) => format!(
                 "mend {member}, or, if it does not hold this metric, name those that do in a rule's `members` or add it to `members.exclude`"
@@ -138,6 +144,15 @@ impl Shares {
         Err(QueryError::Unavailable(format!(
             "refusing to answer with a partial value: {causes}; {cure}"
         )))
+    }
+
+    fn unavailable(&self) -> QueryError {
+        let message: String = format!("no member could answer: {}", self.warnings().join("; "));
+        if self.is_crowded {
+            QueryError::Crowded(message)
+        } else {
+            QueryError::Unavailable(message)
+        }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -160,10 +175,6 @@ impl Shares {
         }
         warnings.into_lines(self.unread.iter().chain(&self.notes))
     }
-}
-
-fn unavailable(warnings: &[String]) -> QueryError {
-    QueryError::Unavailable(format!("no member could answer: {}", warnings.join("; ")))
 }
 
 #[cfg(test)]

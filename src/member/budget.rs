@@ -1,86 +1,111 @@
-//! A member's request budget: a token bucket that serves waiting queries before refreshes.
+//! A member's request budget: a token bucket at which the namespaces take turns.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex as Queue;
-use tokio::time::Instant;
+use parking_lot::Mutex;
+use tokio::sync::Mutex as Line;
+
+use crate::pacing::Bucket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
+    /// Somebody is waiting for it.
     Urgent,
+    /// All of these together get the turns of one namespace.
     Background,
 }
 
+/// Each line is held by its head. Tokio's mutex is first come, first served.
 pub struct Budget {
     qps: f64,
-    burst: f64,
-    /// The tokens left, and when they were counted.
-    bucket: parking_lot::Mutex<(f64, Instant)>,
-    /// Each is held by the head of its line. Tokio's mutex is first come, first served.
-    urgent: Queue<()>,
-    background: Queue<()>,
+    bucket: Mutex<Bucket>,
+    /// Has at most the head of each other line, which makes those take turns.
+    last_line: Line<()>,
+    background: Line<()>,
+    /// Each has a reference for each request that waits in it.
+    namespaces: Mutex<HashMap<String, Arc<Line<()>>>>,
 }
 
 impl Budget {
     pub fn new(qps: f64, burst: u32) -> Self {
-        let burst = f64::from(burst.max(1));
-        let bucket = parking_lot::Mutex::new((burst, Instant::now()));
-        Self { qps, burst, bucket, urgent: Queue::default(), background: Queue::default() }
+        Self {
+            qps,
+            bucket: Mutex::new(Bucket::full(qps, burst.max(1).into())),
+            last_line: Line::default(),
+            background: Line::default(),
+            namespaces: Mutex::default(),
+        }
     }
 
-    /// Waits until one request may be sent.
+    /// Waits until one request may be sent that is no namespace's own.
     pub async fn take(&self, priority: Priority) {
         if self.qps <= 0.0 {
             return;
         }
-        let line: &Queue<()> =
-            if priority == Priority::Urgent { &self.urgent } else { &self.background };
-        let _turn = line.lock().await;
+        let _turn = match priority {
+            Priority::Background => Some(self.background.lock().await),
+            Priority::Urgent => None,
+        };
+        let _last_turn = self.last_line.lock().await;
         loop {
-            if priority == Priority::Background {
-                // Lets everyone who is in the urgent line go first.
-                while self.urgent.try_lock().is_err() {
-                    drop(self.urgent.lock().await);
-                }
-            }
-            match self.take_token() {
-                Ok(()) => return,
-                Err(wait) => tokio::time::sleep(wait).await,
-            }
+            let Err(wait) = self.bucket.lock().take() else { return };
+            tokio::time::sleep(wait).await;
         }
+    }
+
+    pub async fn take_for(&self, namespace: &str, priority: Priority) {
+        if priority == Priority::Background {
+            return self.take(priority).await;
+        }
+        let line: Arc<Line<()>> = {
+            let mut lines = self.namespaces.lock();
+            lines.retain(|_, line| Arc::strong_count(line) > 1);
+            lines.entry(namespace.to_owned()).or_default().clone()
+        };
+        let _turn = line.lock().await;
+        self.take(priority).await;
+    }
+
+    /// Whether the requests that this namespace has waiting would take more than half of `patience`.
+    pub fn is_crowded(&self, namespace: &str, patience: Duration) -> bool {
+        let lines = self.namespaces.lock();
+        let waiting: usize = lines.get(namespace).map_or(0, |line| Arc::strong_count(line) - 1);
+        let turns = || waiting * lines.values().filter(|line| Arc::strong_count(line) > 1).count();
+        waiting > 1 && turns() as f64 > self.qps * patience.as_secs_f64() / 2.0
     }
 
     /// Whether a query is waiting for its turn.
     pub fn is_spent(&self) -> bool {
-        self.urgent.try_lock().is_err() && self.bucket.lock().0 < 1.0
-    }
-
-    fn take_token(&self) -> Result<(), Duration> {
-        let (tokens, counted_at) = &mut *self.bucket.lock();
-        let now = Instant::now();
-        *tokens = (*tokens + (now - *counted_at).as_secs_f64() * self.qps).min(self.burst);
-        *counted_at = now;
-        if *tokens < 1.0 {
-            return Err(Duration::from_secs_f64(((1.0 - *tokens) / self.qps).clamp(0.001, 60.0)));
-        }
-        *tokens -= 1.0;
-        Ok(())
+        self.bucket.lock().is_empty()
+            && self.namespaces.lock().values().any(|line| Arc::strong_count(line) > 1)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use futures_util::future::join_all;
+    use tokio::time::Instant;
+
+    use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn keeps_the_rate_and_serves_queries_first() {
-        let (budget, start) = (&Budget::new(1.0, 2), Instant::now());
-        let arrivals = [[Priority::Background; 4], [Priority::Urgent; 4]].concat();
-        let served = join_all(arrivals.into_iter().map(|priority| async move {
-            budget.take(priority).await;
+    async fn it_keeps_the_rate_and_a_long_line_delays_only_its_own_namespace() {
+        let (budget, start) = (&Budget::new(1.0, 1), Instant::now());
+        let arrivals = [&["greedy"; 6][..], &["ahead"; 2], &["modest"]].concat();
+        let served = join_all(arrivals.into_iter().map(|namespace| async move {
+            let priority =
+                if namespace == "ahead" { Priority::Background } else { Priority::Urgent };
+            budget.take_for(namespace, priority).await;
             start.elapsed().as_secs()
         }));
-        assert_eq!(served.await, [0, 0, 5, 6, 1, 2, 3, 4]);
+        let crowded = async {
+            ["greedy", "modest"]
+                .map(|namespace| budget.is_crowded(namespace, Duration::from_secs(2)))
+        };
+        let (served, crowded) = tokio::join!(biased; served, crowded);
+        assert_eq!((served, crowded), (vec![0, 1, 4, 6, 7, 8, 2, 5, 3], [true, false]));
+        assert!(!budget.is_spent());
     }
 }

@@ -22,6 +22,8 @@ use super::context::Context;
 use super::evidence::{Memory, Outcome};
 use super::index::{Census, Coverage, Indexes};
 use super::source::Sources;
+use crate::model::failure::Failure;
+use crate::model::memory::{Charge, Ledger};
 use crate::model::query::{Api, Query};
 pub use cell::Counters;
 use cell::{Cell, Shared};
@@ -29,8 +31,8 @@ use demand::{Cost, Demand};
 use lookup::{Lookup, Wider};
 use slot::Slot;
 use tuning::{
-    DEMAND_MEMORY, MAX_BYTES, MAX_FLEET_ENTRIES, PROTECTED_ENTRIES, REQUEST_PRICE,
-    SCARCE_REQUEST_PRICE, SERIES_MEMORY,
+    DEMAND_MEMORY, ENTRY_BYTES, PROTECTED_ENTRIES, REQUEST_PRICE, SCARCE_REQUEST_PRICE,
+    SERIES_MEMORY,
 };
 
 static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
@@ -69,6 +71,8 @@ struct Entry {
     /// The narrower queries that this one could serve.
     demand: Demand,
     last_used: Instant,
+    /// Against its query's namespace.
+    _charge: Charge,
 }
 
 type Entries = HashMap<Key, Entry>;
@@ -126,7 +130,15 @@ impl Cache {
             return Ok(with_memory(outcome, &lookup));
         }
         counters.misses.fetch_add(1, Ordering::Relaxed);
-        let own: Arc<Cell> = self.entry(&mut self.entries.lock(), &keys.0[0], arrived).cell.clone();
+        let context: &Context = &self.shared.context;
+        // Joining a fetch that is under way costs nothing.
+        let is_fetching: bool = lookup.own.as_ref().is_some_and(|own| own.slot().is_fetching());
+        let is_admitted: bool = is_fetching
+            || !context.budget.is_crowded(keys.query().party(), context.settings.member_timeout);
+        let find = || Some(self.entry(&mut self.entries.lock(), &keys.0[0], arrived)?.cell.clone());
+        let Some(own) = is_admitted.then(find).flatten() else {
+            return Ok(with_memory(Outcome::Failed(Failure::Crowded), &lookup));
+        };
         lookup.own = Some(own.clone());
         let cluster_size: usize =
             if keys.query().is_whole_cluster() { census.in_namespace } else { 0 };
@@ -155,7 +167,7 @@ impl Cache {
                 wider.extend(cell.map(|cell| Wider { cell, pays: false, cluster_size: 0 }));
                 continue;
             };
-            let entry: &mut Entry = self.entry(&mut entries, whole, now);
+            let Some(entry) = self.entry(&mut entries, whole, now) else { continue };
             let separate: Cost = entry.demand.record(part.hash, cost, now);
             let pays: bool = Cost::of_one_request(size).beats(separate, price);
             cost = if pays { Cost::of_one_request(size) } else { separate };
@@ -170,19 +182,24 @@ impl Cache {
         Lookup { shared: &self.shared, query: keys.query(), arrived: now, own, wider }
     }
 
-    fn entry<'a>(&self, entries: &'a mut Entries, key: &Key, now: Instant) -> &'a mut Entry {
-        let is_full: bool =
-            self.shared.counters.entries.load(Ordering::Relaxed) >= MAX_FLEET_ENTRIES;
-        if is_full && entries.len() > PROTECTED_ENTRIES && !entries.contains_key(key) {
-            evict_oldest(entries);
+    /// `None` if there is none, and the query's namespace has no room for one.
+    fn entry<'a>(
+        &self,
+        entries: &'a mut Entries,
+        key: &Key,
+        now: Instant,
+    ) -> Option<&'a mut Entry> {
+        if !entries.contains_key(key) {
+            let mut charge: Charge =
+                self.shared.counters.memory.queries.of(key.query.party()).hold(0);
+            charge.grow(ENTRY_BYTES + key.query.weight()).ok()?;
+            let cell: Arc<Cell> = Cell::new(key.query.clone(), self.shared.clone());
+            let entry = Entry { cell, demand: Demand::default(), last_used: now, _charge: charge };
+            entries.insert(key.clone(), entry);
         }
-        let entry: &mut Entry = entries.entry(key.clone()).or_insert_with(|| Entry {
-            cell: Cell::new(key.query.clone(), self.shared.clone()),
-            demand: Demand::default(),
-            last_used: now,
-        });
+        let entry: &mut Entry = entries.get_mut(key)?;
         entry.last_used = now;
-        entry
+        Some(entry)
     }
 
     /// Forgets past failures, because the credentials have changed.
@@ -207,7 +224,13 @@ impl Cache {
                 || !demand.is_empty()
                 || Arc::strong_count(cell) > 1
         });
-        while weight(&entries) > MAX_BYTES && entries.len() > 1 {
+        // A member needs room for its next replies, and the fleet for new queries.
+        let is_tight = || !context.account.has_room_for(context.account.used() / 4);
+        while is_tight() && weight(&entries) > context.account.used() / 4 {
+            evict_oldest(&mut entries);
+        }
+        let queries: &Ledger = &self.shared.counters.memory.queries;
+        if queries.used() > queries.limit / 8 * 7 && entries.len() > PROTECTED_ENTRIES {
             evict_oldest(&mut entries);
         }
         if entries.capacity() > 4 * entries.len() {
@@ -237,28 +260,35 @@ fn evict_oldest(entries: &mut Entries) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::member::context::Settings;
+    use crate::member::context::{Allotment, Settings};
     use crate::model::query::{Kind, Pick, Series};
 
     #[tokio::test]
-    async fn endless_distinct_selectors_stay_within_the_bound() {
-        const ROOM: usize = 1_000;
-        // As if other members held all the rest.
+    async fn endless_distinct_selectors_fill_only_their_own_namespaces_share() {
         let counters =
-            Arc::new(Counters { entries: (MAX_FLEET_ENTRIES - ROOM).into(), ..Default::default() });
-        let context = Arc::new(Context::new("m", Settings::USUAL));
+            Arc::new(Counters { memory: Allotment::new(16 << 20), ..Default::default() });
+        let context = Arc::new(Context::new("m", Settings::USUAL, &counters.memory));
         let cache =
             Cache::new(Api::Resource, context, Arc::default(), Arc::default(), counters.clone());
-        let use_selector = |selector: &str| {
-            let pick = Pick::Matching(selector.parse().unwrap());
-            let keys = Keys::new(Query { series: Series::Usage(Kind::Pod), namespace: None, pick });
-            cache.look_up(&keys, Census::default(), true, Instant::now()).unwrap_err().own
+        let use_selector = |namespace: &str, selector: &str| {
+            let (pick, namespace) =
+                (Pick::Matching(selector.parse().unwrap()), Some(namespace.to_owned()));
+            let keys = Keys::new(Query { series: Series::Usage(Kind::Pod), namespace, pick });
+            cache.look_up(&keys, Census::default(), true, Instant::now()).err().map(|miss| miss.own)
         };
-        let steady = use_selector("app=steady");
-        for number in 0..20 * ROOM {
-            use_selector(&format!("app=flood-{number}"));
-            assert!(Arc::ptr_eq(&steady, &use_selector("app=steady")), "what is in use stays");
-            assert!(counters.entries.load(Ordering::Relaxed) <= MAX_FLEET_ENTRIES);
-        }
+        let steady = use_selector("flood", "app=steady").unwrap();
+        let admitted =
+            (0..20_000).filter_map(|number| use_selector("flood", &format!("app={number}")));
+        assert!((500..1_200).contains(&admitted.count()));
+        assert!(Arc::ptr_eq(&steady, &use_selector("flood", "app=steady").unwrap()));
+        assert!(use_selector("other", "app=new").is_some());
+
+        // Many namespaces can nearly fill it, and then the oldest entries go.
+        (0..5_000).for_each(|number| drop(use_selector(&number.to_string(), "app")));
+        let full: usize = counters.memory.queries.used();
+        assert!(full <= 3 << 20 && full > 2 << 20);
+        cache.entries.lock().values().for_each(|it| _ = it.cell.slot().note_ask(Instant::now()));
+        cache.sweep();
+        assert!(counters.memory.queries.used() < full && use_selector("late", "app").is_some());
     }
 }

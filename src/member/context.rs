@@ -8,6 +8,7 @@ use tracing::{Instrument, Span};
 
 use super::budget::Budget;
 use super::health::Health;
+use crate::model::memory::{Account, Ledger};
 
 /// The flags that apply to every member.
 #[derive(Clone, Copy, Debug)]
@@ -21,22 +22,55 @@ pub struct Settings {
     pub burst: u32,
 }
 
+/// How `--memory-limit` is divided.
+#[derive(Debug)]
+pub struct Allotment {
+    /// Each member's index, readings and replies in flight.
+    pub members: Arc<Ledger>,
+    /// The cache entries of each namespace's queries.
+    pub queries: Arc<Ledger>,
+    /// The bytes for the queries' recent answers.
+    pub journal: usize,
+}
+
+impl Allotment {
+    /// Where neither the flag nor a container gives a limit.
+    pub const USUAL_LIMIT: usize = 1 << 30;
+
+    pub fn new(limit: usize) -> Self {
+        Self {
+            // The largest shares fit the largest reply, and a hundred thousand entries.
+            members: Ledger::new(limit / 16 * 12, 256 << 20),
+            queries: Ledger::new(limit / 16 * 3, 96 << 20),
+            journal: limit / 16,
+        }
+    }
+}
+
+impl Default for Allotment {
+    fn default() -> Self {
+        Self::new(Self::USUAL_LIMIT)
+    }
+}
+
 pub struct Context {
     pub name: Arc<str>,
     pub settings: Settings,
     pub budget: Budget,
     pub health: Health,
+    pub account: Arc<Account>,
     span: Span,
     stop: CancellationToken,
 }
 
 impl Context {
-    pub fn new(name: &str, settings: Settings) -> Self {
+    pub fn new(name: &str, settings: Settings, memory: &Allotment) -> Self {
         Self {
             name: name.into(),
             settings,
             budget: Budget::new(settings.qps, settings.burst),
             health: Health::new(name),
+            account: memory.members.open(),
             // At this level the span shows in every line that is logged at all.
             span: tracing::error_span!(parent: None, "member", name),
             stop: CancellationToken::new(),

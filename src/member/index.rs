@@ -2,6 +2,7 @@
 //! writes to it, and queries only look things up.
 
 use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,6 +14,18 @@ use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
 
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
+
+static EDITION: AtomicU64 = AtomicU64::new(0);
+
+/// Changes whenever [`Index::is_surely_without`] may have stopped being true for some index.
+pub fn edition() -> u64 {
+    EDITION.load(Ordering::SeqCst)
+}
+
+/// To be called while the changed index is locked.
+fn begin_edition() {
+    EDITION.fetch_add(1, Ordering::SeqCst);
+}
 
 /// How far the index can be trusted, the least first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -258,6 +271,14 @@ impl Index {
             || state.objects.namespaces.contains_key(namespace)
     }
 
+    /// Whether a live watch of the whole cluster knows the namespace to be empty.
+    pub fn is_surely_without(&self, namespace: &str) -> bool {
+        let State { objects, cluster, by_namespace, .. } = &*self.state.read();
+        *cluster == Coverage::Live
+            && by_namespace.is_none()
+            && !objects.namespaces.contains_key(namespace)
+    }
+
     /// `None` unless that part has been listed.
     pub fn fingerprint(&self, namespace: Option<&str>) -> Option<Fingerprint> {
         let state = self.state.read();
@@ -319,6 +340,7 @@ impl Index {
         let Some(coverage) = state.coverage_mut(scope) else { return };
         *coverage = Coverage::Live;
         state.is_settled = true;
+        begin_edition();
         // Whatever was deleted while the watch was away is missing from the new list.
         let State { objects, deleted, .. } = &mut *state;
         let spaces = objects.namespaces.iter();
@@ -347,7 +369,11 @@ impl Index {
     }
 
     pub fn insert(&self, namespace: &str, name: &str, uid: &str, labels: Labels) {
-        self.state.write().objects.insert(namespace, name, uid, labels);
+        let objects: &mut Objects = &mut self.state.write().objects;
+        if !objects.namespaces.contains_key(namespace) {
+            begin_edition();
+        }
+        objects.insert(namespace, name, uid, labels);
     }
 
     pub fn remove(&self, namespace: &str, name: &str, uid: &str, now: Instant) {
@@ -374,6 +400,9 @@ impl Index {
         let mut state = self.state.write();
         state.is_settled = true;
         if let Some(coverage) = state.coverage_mut(scope) {
+            if *coverage == Coverage::Live {
+                begin_edition();
+            }
             *coverage =
                 if *coverage >= Coverage::Stale { Coverage::Stale } else { Coverage::Unreadable };
         }
@@ -383,6 +412,7 @@ impl Index {
     pub fn watch_by_namespace(&self) {
         let mut state = self.state.write();
         state.by_namespace.get_or_insert_default();
+        begin_edition();
         state.is_settled = true;
     }
 

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::identity::hash;
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::readings::Readings;
@@ -42,6 +43,15 @@ pub trait Source: Send + Sync {
 
     /// Calls `visit` with each entry for discovery, such as `pods/qps`, and whether it is namespaced.
     fn visit_metrics(&self, _visit: &mut dyn FnMut(&str, bool)) {}
+
+    /// Changes whenever those entries do.
+    fn metrics_digest(&self) -> u64 {
+        let mut sum: u64 = 0;
+        self.visit_metrics(&mut |name, namespaced| {
+            sum = sum.wrapping_add(hash((name, namespaced)))
+        });
+        sum
+    }
 
     /// Whether it was seen to offer any metric at or after `time`. An adapter that has just
     /// restarted offers none, and its "no such series" then means nothing.

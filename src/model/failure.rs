@@ -36,6 +36,11 @@ pub enum Failure {
     NotANumber,
     #[error("request budget used up")]
     OverBudget,
+    #[error("its replies take more than its share of --memory-limit")]
+    OverMemory,
+    /// The caller's own doing, and no fault of the member's.
+    #[error("this namespace asks for more than its share of different things")]
+    Crowded,
 }
 
 impl From<Malformed> for Failure {

@@ -101,11 +101,17 @@ impl<'a> Iterator for Fields<'a> {
 
 /// The kind and the message inside a Kubernetes protobuf body.
 pub fn open_envelope(body: &[u8]) -> Result<(&str, &[u8]), Malformed> {
+    open_typed_envelope(body).map(|(_, kind, message)| (kind, message))
+}
+
+/// The same, after the API version.
+pub fn open_typed_envelope(body: &[u8]) -> Result<(&str, &str, &[u8]), Malformed> {
     let mut fields = Fields(body.strip_prefix(MAGIC).ok_or(Malformed)?);
     // Both are required, so that a body cut between them is not read as an empty list.
     match (fields.next(), fields.next()) {
         (Some(Ok((1, type_meta))), Some(Ok((2, message)))) => {
-            Ok((type_meta.pair()?.1.text()?, message.bytes()?))
+            let (api_version, kind) = type_meta.pair()?;
+            Ok((api_version.text()?, kind.text()?, message.bytes()?))
         }
         _ => Err(Malformed),
     }

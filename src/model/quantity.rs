@@ -85,6 +85,9 @@ impl FromStr for Quantity {
         if text.is_empty() || text.len() > MAX_TEXT_LENGTH {
             return Err(QuantityError::Malformed);
         }
+        if let Some(plain) = parse_plain(text) {
+            return Ok(plain);
+        }
         let (whole, rest) = split_digits(text.strip_prefix(['+', '-']).unwrap_or(text));
         let (fraction, suffix) = rest.strip_prefix('.').map_or(("", rest), split_digits);
         let (format, power_of_ten, power_of_1024) = parse_suffix(suffix)?;
@@ -108,6 +111,20 @@ impl FromStr for Quantity {
             format: if format == Format::Binary && below_one { Format::Decimal } else { format },
         })
     }
+}
+
+/// Nearly every quantity is a short count with a common suffix, which needs no long arithmetic.
+fn parse_plain(text: &str) -> Option<Quantity> {
+    let (digits, suffix) = split_digits(text);
+    let (format, nanos_per_step): (Format, u64) = match suffix {
+        "n" => (Format::Decimal, 1),
+        "m" => (Format::Decimal, 1_000_000),
+        "" => (Format::Decimal, 1_000_000_000),
+        "Ki" => (Format::Binary, 1_024_000_000_000),
+        _ => return None,
+    };
+    let steps: u64 = digits.parse().ok().filter(|_| digits.len() <= 15)?;
+    Some(Quantity { nanos: i128::from(steps) * i128::from(nanos_per_step), format })
 }
 
 fn split_digits(text: &str) -> (&str, &str) {
@@ -174,9 +191,15 @@ impl fmt::Display for Quantity {
             }
         }
         let (mut mantissa, mut step): (i128, usize) = (self.nanos, 0);
-        while mantissa % 1000 == 0 {
-            mantissa /= 1000;
-            step += 1;
+        loop {
+            // Dividing 128 bits is a slow call, and most numbers fit in 64.
+            let thousandth = |whole: i128| {
+                i64::try_from(whole).map_or_else(|_| whole / 1000, |it| (it / 1000).into())
+            };
+            match thousandth(mantissa) {
+                shorter if shorter * 1000 == mantissa => (mantissa, step) = (shorter, step + 1),
+                _ => break,
+            }
         }
         let exponent: i64 = step as i64 * 3 - 9;
         match DECIMAL_SUFFIXES.get(step) {

@@ -138,6 +138,23 @@ impl Query {
         }
     }
 
+    /// Roughly the bytes held beyond its own size.
+    pub fn weight(&self) -> usize {
+        let series: usize = match &self.series {
+            Series::Usage(_) => 0,
+            Series::Custom { resource, metric, selector } => {
+                resource.len() + metric.len() + selector.weight()
+            }
+            Series::External { metric } => metric.len(),
+        };
+        let pick: usize = match &self.pick {
+            Pick::All => 0,
+            Pick::Matching(selector) => selector.weight(),
+            Pick::Named(name) => name.len(),
+        };
+        series + pick + self.namespace.as_ref().map_or(0, String::len)
+    }
+
     /// The indexed kind that the query is about, if any.
     pub fn kind(&self) -> Option<Kind> {
         match &self.series {
@@ -161,6 +178,11 @@ impl Query {
             }
             _ => self.namespace.as_deref(),
         }
+    }
+
+    /// Whose share of the limits it uses. Queries outside namespaces have one together.
+    pub fn party(&self) -> &str {
+        self.home_namespace().unwrap_or_default()
     }
 
     /// The next larger query whose answer holds this one's: first the whole namespace, then the

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::labels::Labels;
+use super::memory::Charge;
 use super::query::{Api, Pick, Query};
 use super::usage::UsageSet;
 use super::value::{CustomValue, ExternalValue};
@@ -16,6 +17,8 @@ pub struct Readings {
     pub custom: Vec<CustomValue>,
     pub external: Vec<ExternalValue>,
     pub gaps: Vec<Gap>,
+    /// Set by the cache. It lasts while any answer still uses the readings.
+    pub charge: Charge,
 }
 
 /// An object whose reading is missing or old, while the rest of its member's are good.
@@ -58,8 +61,14 @@ impl Readings {
     /// Roughly the bytes held.
     pub fn weight(&self) -> usize {
         let custom = self.custom.iter().map(|value| size_of_val(value) + value.name.len());
-        let external = self.external.iter().map(|value| size_of_val(value) + value.labels.weight());
-        self.usage.weight() + custom.chain(external).sum::<usize>()
+        let contexts = self.custom.chunk_by(|a, b| Arc::ptr_eq(&a.context, &b.context));
+        let contexts = contexts.map(|run| run[0].context.weight());
+        let gaps = self.gaps.iter().map(|gap| size_of_val(gap) + gap.name.len() + gap.cause.len());
+        let external = self
+            .external
+            .iter()
+            .map(|value| size_of_val(value) + value.metric.len() + value.labels.weight());
+        self.usage.weight() + custom.chain(contexts).chain(external).chain(gaps).sum::<usize>()
     }
 
     /// The rows in the namespace of `query` that `pick` admits. External series are all kept.

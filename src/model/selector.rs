@@ -69,6 +69,16 @@ impl Selector {
         self.requirements.is_empty()
     }
 
+    /// Roughly the bytes held.
+    pub fn weight(&self) -> usize {
+        let weigh = |Requirement { key, test }: &Requirement| {
+            let values: &[String] =
+                if let Test::In(all) | Test::NotIn(all) = test { all } else { &[] };
+            80 + key.len() + values.iter().map(|value| 32 + value.len()).sum::<usize>()
+        };
+        self.requirements.iter().map(weigh).sum()
+    }
+
     /// Each key with what it has to satisfy.
     pub fn tests(&self) -> impl Iterator<Item = (&str, &Test)> {
         self.requirements.iter().map(|requirement| (requirement.key.as_str(), &requirement.test))
@@ -111,6 +121,10 @@ impl Selector {
 pub struct ClusterFilter(Vec<Test>);
 
 impl ClusterFilter {
+    pub fn admits_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn admits(&self, member: &str) -> bool {
         self.0.iter().all(|test| test.holds(Some(member)))
     }

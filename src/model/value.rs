@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::labels::Labels;
 use super::quantity::{Quantity, QuantityError};
 
+/// The last second of the year 9999, beyond which RFC 3339 cannot go.
+pub const LATEST_TIMESTAMP: i64 = 253_402_207_200;
+
 /// A number with the time that it stands for.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
@@ -40,6 +43,20 @@ pub struct ValueContext {
     pub selector: Option<SeriesSelector>,
     /// A scraped histogram's mean, which must not be added up across members.
     pub is_mean: bool,
+}
+
+impl ValueContext {
+    /// Roughly the bytes held.
+    pub fn weight(&self) -> usize {
+        let Self {
+            kind, namespace, uid, api_version, resource_version, field_path, metric, ..
+        } = self;
+        let texts = [kind, namespace, uid, api_version, resource_version, field_path, metric];
+        let selector = self.selector.as_ref().and_then(|it| serde_json::to_vec(it).ok());
+        size_of_val(self)
+            + texts.iter().map(|text| text.len()).sum::<usize>()
+            + selector.map_or(0, |json| 8 * json.len())
+    }
 }
 
 /// The selector that a member reports beside a value.

@@ -28,12 +28,14 @@ const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/
 pub struct Offer {
     pub version: &'static str,
     pub metrics: Arc<[Advertised]>,
+    /// A hash of `metrics`.
+    pub digest: u64,
     /// When `metrics` was asked for; `None` if it has never been read.
     pub listed_at: Option<Instant>,
 }
 
 /// A discovery entry, such as `pods/qps`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Hash)]
 pub struct Advertised {
     pub name: Box<str>,
     #[serde(default)]
@@ -60,7 +62,11 @@ impl Source for Adapter {
             };
             progress.finish();
             let (query, is_protobuf) = (query.clone(), reply.is_protobuf());
-            reply.decode(move |body| decode::readings(&query, body, is_protobuf)).await.map(Some)
+            reply
+                .of_many_items()
+                .decode(move |body| decode::readings(&query, body, is_protobuf))
+                .await
+                .map(Some)
         })
     }
 
@@ -77,6 +83,10 @@ impl Source for Adapter {
         self.stand_in.iter().for_each(|source| source.visit_metrics(visit));
     }
 
+    fn metrics_digest(&self) -> u64 {
+        self.offer.digest ^ self.stand_in.as_ref().map_or(0, |source| source.metrics_digest())
+    }
+
     fn has_offered_metrics_since(&self, time: Instant) -> bool {
         !self.offer.metrics.is_empty() && self.offer.listed_at >= Some(time)
     }
@@ -88,7 +98,7 @@ impl Adapter {
         let is_usage: bool = query.api() == Api::Resource;
         let get = async |client: &Client, version: &str| {
             let path: String = request_path(query, version, self.spelling(query));
-            let accept: &str = if is_usage { PROTOBUF_OR_JSON } else { JSON };
+            let accept: &str = if query.api() == Api::External { JSON } else { PROTOBUF_OR_JSON };
             client.get_reporting(&path, accept, self.connection.limits(), || progress.heard()).await
         };
         let direct: Option<Client> = match self.bypass.current().filter(|_| is_usage) {

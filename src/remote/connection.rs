@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::client::access::Access;
-use crate::client::reply::{Limits, Reply};
+use crate::client::reply::{Limits, Meter, Reply};
 use crate::client::{Client, JSON};
 use crate::member::budget::Priority;
 use crate::member::context::Context;
@@ -31,7 +31,12 @@ pub struct Connection {
 impl Connection {
     /// Every request fails until it is given an access.
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, client: Client::new(Err(&String::new())), access: Mutex::default() }
+        let meter: Arc<Meter> = Meter::new(context.account.clone());
+        Self {
+            context,
+            client: Client::new(Err(&String::new())).metered(Some(meter)),
+            access: Mutex::default(),
+        }
     }
 
     pub fn access(&self) -> Option<Access> {

@@ -14,6 +14,7 @@ use super::connection::{Connection, pause_after, read_uid};
 use crate::client::JSON;
 use crate::member::Member;
 use crate::member::budget::Priority;
+use crate::member::identity::hash;
 use crate::model::failure::Failure;
 use crate::model::query::Api;
 use crate::pacing::{if_slow, jittered};
@@ -88,9 +89,11 @@ impl Discovery {
             if_slow(versions, patience, || member.sources.fail(&Failure::Timeout)).await?;
         self.is_identified = true;
         for (offer, version) in self.offers.iter_mut().zip(versions) {
-            let (metrics, listed_at) =
-                offer.take().map(|old| (old.metrics, old.listed_at)).unwrap_or_default();
-            *offer = version.map(|version| Offer { version, metrics, listed_at });
+            let (metrics, digest, listed_at) = offer
+                .take()
+                .map(|old| (old.metrics, old.digest, old.listed_at))
+                .unwrap_or_default();
+            *offer = version.map(|version| Offer { version, metrics, digest, listed_at });
         }
         let (named, asked_at) = ([Api::Custom, Api::External], Instant::now());
         let lists =
@@ -107,6 +110,7 @@ impl Discovery {
                     member.sources.doubted.notify_one();
                 }
             }
+            offer.digest = hash(&offer.metrics);
         }
         self.publish();
         Ok(())

@@ -40,6 +40,7 @@ impl<T> Table<T> {
 impl<T: Row> Sink for &Table<T> {
     type Draft = Rows<T>;
     const ACCEPT: [&'static str; 2] = [JSON; 2];
+    const OBJECT_BYTES: usize = 700;
 
     fn add(draft: &mut Rows<T>, object: Object<'_>) {
         draft.insert(

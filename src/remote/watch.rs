@@ -15,6 +15,8 @@ use crate::client::reply::{Limits, next_chunk};
 use crate::member::budget::Priority;
 use crate::member::health::Health;
 use crate::model::failure::Failure;
+use crate::model::labels::Labels;
+use crate::model::memory::Charge;
 use crate::model::text::url_escaped;
 use crate::pacing::{if_slow, jittered};
 
@@ -52,6 +54,9 @@ pub trait Sink: Send + Sync {
     /// The `Accept` headers of the list and of the watch.
     const ACCEPT: [&'static str; 2];
 
+    /// About what it keeps of an object, besides the name and the labels.
+    const OBJECT_BYTES: usize;
+
     fn add(draft: &mut Self::Draft, object: Object<'_>);
     fn replace(&self, draft: Self::Draft);
     fn put(&self, object: Object<'_>);
@@ -60,6 +65,10 @@ pub trait Sink: Send + Sync {
     /// The next watch is waiting in the server's queue, so events are late but none is lost.
     fn mark_late(&self) {}
     fn mark_stale(&self, cause: &Failure);
+}
+
+fn weight<S: Sink>(object: &Object<'_>) -> usize {
+    S::OBJECT_BYTES + object.metadata.name.len()
 }
 
 pub struct Watcher<'a, S> {
@@ -82,6 +91,8 @@ struct Place {
     /// The last list's pages expired before they were all read.
     has_expired: bool,
     failures: u32,
+    /// For what the sink holds.
+    charge: Charge,
 }
 
 /// The pages of a list so far.
@@ -91,6 +102,7 @@ struct Listed<D> {
     count: usize,
     version: String,
     next_page: String,
+    charge: Charge,
 }
 
 impl<'a, S: Sink> Watcher<'a, S> {
@@ -163,7 +175,12 @@ impl<'a, S: Sink> Watcher<'a, S> {
         // The server's own cache gives the whole list in one reply, which cannot expire.
         let query: String =
             if is_whole { "resourceVersion=0".to_owned() } else { format!("limit={PAGE_SIZE}") };
-        let first: Listed<S::Draft> = self.read_page(&query, Listed::default()).await?;
+        let first: Listed<S::Draft> = self
+            .read_page(
+                &query,
+                Listed { charge: self.connection.context.account.hold(0), ..Listed::default() },
+            )
+            .await?;
         {
             let mut place = self.place.lock();
             (place.version, place.backlog) = (Some(first.version.clone()), Some(Vec::new()));
@@ -183,6 +200,7 @@ impl<'a, S: Sink> Watcher<'a, S> {
             }
             if listed.next_page.is_empty() {
                 self.sink.replace(listed.draft);
+                self.place.lock().charge = listed.charge;
                 let backlog: Vec<u8> = self.place.lock().backlog.take().unwrap_or_default();
                 return backlog.split(|byte| *byte == b'\n').try_for_each(|line| self.apply(line));
             }
@@ -198,7 +216,7 @@ impl<'a, S: Sink> Watcher<'a, S> {
     async fn read_page(
         &self,
         query: &str,
-        Listed { mut draft, count, .. }: Listed<S::Draft>,
+        Listed { mut draft, count, mut charge, .. }: Listed<S::Draft>,
     ) -> Result<Listed<S::Draft>, Failure> {
         let (path, mut throttles): (String, u32) = (format!("{}?{query}", self.path), 0);
         let reply = loop {
@@ -216,9 +234,18 @@ impl<'a, S: Sink> Watcher<'a, S> {
             let Page { metadata, items } =
                 serde_json::from_slice(body).map_err(Failure::invalid_json)?;
             let count: usize = count + items.as_ref().map_or(0, Vec::len);
+            // Replicas are neighbours, and share their labels.
+            let runs = items
+                .iter()
+                .flat_map(|all| all.chunk_by(|a, b| a.metadata.labels == b.metadata.labels));
+            let weigh = |run: &[Object<'_>]| {
+                run.iter().map(weight::<S>).sum::<usize>()
+                    + run[0].metadata.labels.as_ref().map_or(0, Labels::weight)
+            };
+            charge.grow(runs.map(weigh).sum())?;
             items.into_iter().flatten().for_each(|object| add(&mut draft, object));
             let version: String = metadata.resource_version.into_owned();
-            Ok(Listed { draft, count, version, next_page: metadata.next_page })
+            Ok(Listed { draft, count, version, next_page: metadata.next_page, charge })
         };
         reply.decode(decode).await
     }
@@ -320,7 +347,14 @@ impl<'a, S: Sink> Watcher<'a, S> {
                 return Err(Failure::TooLarge(MAX_BACKLOG_BYTES));
             }
             (Some(backlog), _) => backlog.extend_from_slice(line),
-            (None, "DELETED") => self.sink.remove(object),
+            (None, "DELETED") => {
+                place.charge.shrink(weight::<S>(&object));
+                self.sink.remove(object);
+            }
+            (None, "ADDED") => {
+                place.charge.grow(weight::<S>(&object))?;
+                self.sink.put(object);
+            }
             (None, "BOOKMARK") => {}
             (None, _) => self.sink.put(object),
         }

@@ -1,23 +1,31 @@
 //! What every request can reach.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustls::sign::CertifiedKey;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::auth::AccessControl;
+use super::encode::Rendered;
+use super::in_flight::InFlight;
 use super::journal::Journal;
 use super::replicas::Replicas;
 use super::telemetry::Telemetry;
 use crate::fleet::Fleet;
 
+/// The discovery documents that list metrics, by path and form, each with a digest of the names.
+type Documents = HashMap<(String, &'static str), (u64, Rendered)>;
+
 pub struct App {
     pub(super) fleet: Arc<Fleet>,
     pub(super) access: AccessControl,
     pub(super) journal: Journal,
+    pub(super) discovery: Mutex<Documents>,
     pub(super) telemetry: Telemetry,
-    pub(super) in_flight: Arc<Semaphore>,
+    pub(super) in_flight: Arc<InFlight>,
     /// Cancelled when shutdown begins, which makes `/readyz` fail.
     pub(super) draining: CancellationToken,
     pub(super) replicas: Option<Arc<Replicas>>,
@@ -38,13 +46,13 @@ impl App {
         certificate: watch::Receiver<Arc<CertifiedKey>>,
         AppOptions { max_in_flight, draining, replicas }: AppOptions,
     ) -> Arc<Self> {
-        let in_flight = Arc::new(Semaphore::new(max_in_flight.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             telemetry: Telemetry::new(fleet.clone(), certificate),
-            journal: Journal::new(32 << 20),
+            journal: Journal::new(fleet.counters().memory.journal),
             fleet,
             access,
-            in_flight,
+            in_flight: InFlight::new(max_in_flight),
+            discovery: Default::default(),
             draining,
             replicas,
         })

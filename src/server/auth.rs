@@ -16,6 +16,7 @@ use tokio::sync::watch;
 
 use super::request::{RequestInfo, Target};
 use super::status::ApiError;
+use crate::model::failure::Failure;
 pub use certificate::Peer;
 use certificate::Untrusted;
 use review::{Action, Decision};
@@ -66,32 +67,31 @@ impl AccessControl {
         info.target.is_none() && self.open_paths.iter().any(covers)
     }
 
-    /// The part of authentication that needs no request to the control plane.
-    pub(super) fn identify_by_certificate(
+    pub(super) async fn authenticate(
         &self,
         peer: &Peer,
         headers: &HeaderMap,
-    ) -> Result<Option<Arc<User>>, Untrusted> {
-        let Mode::Delegated { trust, .. } = &self.mode else { return Ok(None) };
-        let trust: Arc<Trust> = trust.borrow().clone();
-        peer.identify(&trust, headers)
-    }
-
-    /// Finishes authentication, applies impersonation and authorizes the request.
-    pub(super) async fn admit(
-        &self,
-        certified: Result<Option<Arc<User>>, Untrusted>,
-        headers: &HeaderMap,
-        info: &RequestInfo,
     ) -> Result<Arc<User>, ApiError> {
+        let certified: Result<Option<Arc<User>>, Untrusted> = match &self.mode {
+            Mode::Delegated { trust, .. } => peer.identify(&{ trust.borrow().clone() }, headers),
+            Mode::Standalone { .. } => Ok(None),
+        };
         let user: Option<Arc<User>> = match (certified, bearer_token(headers)) {
             (Ok(Some(user)), _) => Some(user),
             (_, Some(token)) => self.identify_by_token(token).await?,
             (Ok(None), None) if !self.is_standalone() => Some(User::anonymous()),
             (_, None) => None,
         };
-        let mut user: Arc<User> =
-            user.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "Unauthorized"))?;
+        user.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "Unauthorized"))
+    }
+
+    /// Applies impersonation, and authorizes the request.
+    pub(super) async fn admit(
+        &self,
+        mut user: Arc<User>,
+        headers: &HeaderMap,
+        info: &RequestInfo,
+    ) -> Result<Arc<User>, ApiError> {
         if let Some((wanted, needs)) = impersonation::requested(headers)? {
             for target in &needs {
                 self.authorize(&user, "impersonate", target).await?;
@@ -99,10 +99,21 @@ impl AccessControl {
             user = wanted;
         }
         match &info.target {
+            Some(target) if self.may_everywhere(&user, &info.verb, target).await => {}
             Some(target) => self.authorize(&user, &info.verb, target).await?,
             None => self.decide(&user, Action::Path { verb: &info.verb, path: &info.path }).await?,
         }
         Ok(user)
+    }
+
+    /// An autoscaler's controller asks in every namespace, and one review then serves them all.
+    /// The control plane has checked this very request already, so no narrower denial is missed.
+    async fn may_everywhere(&self, user: &User, verb: &str, target: &Target) -> bool {
+        let everywhere =
+            || Target { namespace: String::new(), name: String::new(), ..target.clone() };
+        user.is_proxied
+            && !target.namespace.is_empty()
+            && self.decide(user, Action::Resource { verb, target: &everywhere() }).await.is_ok()
     }
 
     pub(super) async fn authorize(
@@ -117,12 +128,8 @@ impl AccessControl {
 
     async fn identify_by_token(&self, token: &str) -> Result<Option<Arc<User>>, ApiError> {
         match &self.mode {
-            Mode::Delegated { reviewer, .. } => reviewer.identify(token).await.map_err(|cause| {
-                ApiError::new(
-                    StatusCode::UNAUTHORIZED,
-                    format!("the token cannot be checked: {}", cause.summary()),
-                )
-            }),
+            Mode::Delegated { reviewer, .. } => (reviewer.identify(token).await)
+                .map_err(|cause| unchecked("the token", &cause, StatusCode::UNAUTHORIZED)),
             Mode::Standalone { token: expected } => {
                 let owner = || User {
                     name: "owner".into(),
@@ -140,11 +147,9 @@ impl AccessControl {
             _ if user.is_in(MASTERS) => Decision::Allowed,
             Mode::Standalone { .. } => Decision::Denied(String::new()),
             Mode::Delegated { reviewer, .. } => {
-                reviewer.decide(user, action).await.map_err(|cause| {
-                    ApiError::new(
-                        StatusCode::INTERNAL_SERVER_ERROR,
-                        format!("access cannot be checked: {}", cause.summary()),
-                    )
+                let decision = reviewer.decide(user, action).await;
+                decision.map_err(|cause| {
+                    unchecked("access", &cause, StatusCode::INTERNAL_SERVER_ERROR)
                 })?
             }
         };
@@ -154,6 +159,16 @@ impl AccessControl {
             StatusCode::FORBIDDEN,
             format!("forbidden: User {:?} cannot {action}{separator}{reason}", user.name),
         ))
+    }
+}
+
+fn unchecked(what: &str, cause: &Failure, code: StatusCode) -> ApiError {
+    match cause {
+        Failure::Crowded => ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many requests of unknown callers; try again shortly",
+        ),
+        _ => ApiError::new(code, format!("{what} cannot be checked: {}", cause.summary())),
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use http::HeaderMap;
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::auth::user::User;
+use super::in_flight::Place;
 use super::request::RequestInfo;
 
 /// It counts as in flight for as long as this lives.
@@ -15,5 +15,5 @@ pub struct Call {
     pub headers: HeaderMap,
     /// Gives the connection itself, once the answer is 101.
     pub upgrade: Option<hyper::upgrade::OnUpgrade>,
-    pub _permit: Option<OwnedSemaphorePermit>,
+    pub _place: Option<Place>,
 }

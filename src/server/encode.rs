@@ -10,6 +10,6 @@ pub mod table;
 pub mod usage;
 pub mod values;
 
-pub use document::{Document, respond, with_warnings};
+pub use document::{Document, Rendered, respond, with_warnings};
 pub use list::single;
 pub use stream::list;

@@ -1,4 +1,4 @@
-//! What every request passes through: limits, authentication and authorization, in that order.
+//! What every request passes through: authentication, limits and authorization, in that order.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +11,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::app::App;
 use super::auth::Peer;
-use super::auth::user::User;
+use super::auth::user::{ANONYMOUS, User};
 use super::call::Call;
 use super::encode::status::render;
+use super::in_flight::Place;
 use super::negotiate::{Encoding, negotiate};
 use super::request::RequestInfo;
 use super::status::ApiError;
@@ -52,28 +53,26 @@ async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, 
     let deadline: Instant = info.deadline + WRAP_UP;
     let headers: HeaderMap = std::mem::take(request.headers_mut());
     let peer: Arc<Peer> = request.extensions_mut().remove().unwrap_or_default();
-    let certified = app.access.identify_by_certificate(&peer, &headers);
-    let is_open: bool = app.access.is_open_path(&info);
-    // A refused probe would restart the pod, or make the aggregator turn away every request.
-    let is_probe: bool = is_open || info.target.is_none() && matches!(certified, Ok(Some(_)));
-    let permit = (!is_probe).then(|| app.in_flight.clone().try_acquire_owned()).transpose();
-    let permit = permit.map_err(|_| {
-        ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "too many requests in flight; try again shortly",
-        )
-    })?;
     let answer = async {
-        let user: Arc<User> = if is_open {
-            User::anonymous()
+        let (user, place): (Arc<User>, Option<Place>) = if app.access.is_open_path(&info) {
+            (User::anonymous(), None)
         } else {
-            app.access.admit(certified, &headers, &info).await?
+            let caller: Arc<User> = app.access.authenticate(&peer, &headers).await?;
+            if caller.name() != ANONYMOUS {
+                peer.seat.keep();
+            }
+            // Refusing its check would make the aggregator turn away every request.
+            let is_exempt: bool = info.target.is_none() && caller.is_aggregator();
+            let place = (!is_exempt)
+                .then(|| app.in_flight.enter(&caller).ok_or_else(too_many))
+                .transpose()?;
+            (app.access.admit(caller, &headers, &info).await?, place)
         };
         if ![Method::GET, Method::HEAD].contains(request.method()) && info.target.is_none() {
             return Err(ApiError::not_allowed(request.method().as_str()));
         }
         let upgrade = request.extensions_mut().remove();
-        let call = Call { info, user, headers, upgrade, _permit: permit };
+        let call = Call { info, user, headers, upgrade, _place: place };
         request.extensions_mut().insert(Arc::new(call));
         Ok(next.run(request).await)
     };
@@ -81,6 +80,10 @@ async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, 
         ApiError::new(StatusCode::GATEWAY_TIMEOUT, "the request did not finish within its timeout")
     };
     timeout_at(deadline, answer).await.map_err(timed_out)?
+}
+
+fn too_many() -> ApiError {
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many requests in flight; try again shortly")
 }
 
 fn new_audit_id() -> HeaderValue {

@@ -17,9 +17,9 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use super::auth::Peer;
+use super::connections::{Seat, Seats};
 use super::request::LONGEST_REQUEST;
 
-const MAX_CONNECTIONS: usize = 900;
 const MAX_HEADER_BYTES: usize = 128 << 10;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the 90 seconds after which Go's clients close an idle connection themselves.
@@ -39,13 +39,16 @@ pub struct Listener {
 
 impl Listener {
     pub async fn serve(self, socket: TcpListener) {
-        let connections = TaskTracker::new();
+        let (connections, mut seats) = (TaskTracker::new(), Seats::default());
         while let Some(accepted) = self.closing.run_until_cancelled(socket.accept()).await {
             match accepted {
-                Ok((stream, _)) if connections.len() < MAX_CONNECTIONS => {
-                    drop(connections.spawn(self.clone().accept(stream)))
+                Ok((stream, _)) => {
+                    let Some(seat) = seats.take() else { continue };
+                    let evicted: CancellationToken = seat.evicted.clone();
+                    connections.spawn(
+                        evicted.run_until_cancelled_owned(self.clone().accept(stream, seat)),
+                    );
                 }
-                Ok(_) => tracing::debug!("too many connections; closing the new one"),
                 Err(error) => {
                     // Most likely out of file descriptors, which trying again at once cannot mend.
                     tracing::warn!(%error, "cannot accept a connection");
@@ -58,14 +61,18 @@ impl Listener {
         let _ = timeout(LONGEST_DRAIN, connections.wait()).await;
     }
 
-    async fn accept(self, stream: TcpStream) {
+    async fn accept(self, stream: TcpStream, seat: Arc<Seat>) {
         let _ = stream.set_nodelay(true);
-        let Some(tls) = &self.tls else { return self.converse(stream, Peer::default()).await };
+        let Some(tls) = &self.tls else {
+            return self.converse(stream, Peer::new(Vec::new(), seat)).await;
+        };
         match self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))).await
         {
             Some(Ok(Ok(secured))) => {
-                let peer =
-                    Peer::new(secured.get_ref().1.peer_certificates().unwrap_or_default().to_vec());
+                let peer = Peer::new(
+                    secured.get_ref().1.peer_certificates().unwrap_or_default().to_vec(),
+                    seat,
+                );
                 self.converse(secured, peer).await;
             }
             Some(Ok(Err(error))) => tracing::debug!(%error, "TLS handshake failed"),

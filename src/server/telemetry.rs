@@ -22,6 +22,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::fleet::Fleet;
 use crate::fleet::report::{ClusterReport, ClusterState, FleetReport};
+use crate::model::memory::Ledger;
 
 const BUCKETS: [f64; 11] = [0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0];
 /// The sets are fixed, so that no client can add series.
@@ -181,6 +182,14 @@ impl Collector for Current {
             ["cache_entries", "Entries in all members' caches."],
             [(vec![], entries)],
         )?;
+        let ledgers =
+            [("members", &counters.memory.members), ("queries", &counters.memory.queries)];
+        let [used, limits] =
+            [|it: &Ledger| it.used(), |it: &Ledger| it.limit].map(|read: fn(&Ledger) -> usize| {
+                ledgers.map(|(name, ledger)| (vec![("for", name)], read(ledger) as f64))
+            });
+        gauge(&mut encoder, ["memory_used_bytes", "What counts against --memory-limit."], used)?;
+        gauge(&mut encoder, ["memory_limit_bytes", "Each part of --memory-limit."], limits)?;
         let mut lookups = encoder.encode_descriptor(
             "cache_lookups",
             "Lookups in members' caches.",

@@ -30,6 +30,11 @@ pub enum Fault {
     Redirect(String),
     /// 200, with a list that has no items.
     NoItems,
+    /// 200, with this JSON, which may be compressed.
+    Body {
+        json: Bytes,
+        is_gzipped: bool,
+    },
     /// Answers as usual, after waiting in a queue for this long.
     Queued(Duration),
 }
@@ -100,6 +105,13 @@ impl Fault {
             }
             Self::Status(code) => status(*code, "simulated"),
             Self::Throttle(seconds) => with_header(429, header::RETRY_AFTER, &seconds.to_string()),
+            Self::Body { json: body, is_gzipped } => {
+                let (mut response, gzip) = (json(body.clone()), HeaderValue::from_static("gzip"));
+                response
+                    .headers_mut()
+                    .extend(is_gzipped.then_some((header::CONTENT_ENCODING, gzip)));
+                response
+            }
             Self::Truncated => json(OPENING),
             Self::InvalidJson => json("<html>a login page</html>\n"),
             Self::Endless => {

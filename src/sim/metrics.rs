@@ -182,6 +182,37 @@ pub fn custom(
         "namespaces" => "Namespace",
         _ => "Object",
     };
+    if asked.accept.starts_with(protobuf::MEDIA_TYPE) {
+        let (mut body, mut message, time): (Vec<u8>, Vec<u8>, i64) =
+            (Vec::new(), Vec::new(), now().as_second());
+        for (name, value) in values {
+            message.message_field(2, |item| {
+                item.message_field(1, |object| {
+                    let texts = [kind, namespace, name, "", "/v1", "", ""];
+                    (1..).zip(texts).for_each(|(number, text)| object.bytes_field(number, text));
+                });
+                match version {
+                    "v1beta1" => item.bytes_field(2, metric),
+                    _ => item.message_field(2, |identifier| identifier.bytes_field(1, metric)),
+                }
+                item.message_field(3, |stamp| {
+                    [time, 0]
+                        .into_iter()
+                        .zip(1..)
+                        .for_each(|(part, number)| stamp.number_field(number, part))
+                });
+                item.number_field(4, 60);
+                item.message_field(5, |quantity| quantity.bytes_field(1, format!("{value}m")));
+            });
+        }
+        body.envelope_head(
+            &format!("custom.metrics.k8s.io/{version}"),
+            "MetricValueList",
+            message.len(),
+        );
+        body.extend(message);
+        return asked.reply(protobuf::MEDIA_TYPE, body);
+    }
     let identity: String = match version {
         "v1beta1" => format!(r#""metricName":"{metric}","selector":null,"window":60"#),
         _ => format!(r#""metric":{{"name":"{metric}","selector":null}},"windowSeconds":60"#),

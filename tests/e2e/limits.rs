@@ -71,19 +71,6 @@ async fn sigterm_goes_unready_finishes_requests_and_exits_cleanly() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_connection_past_the_limit_is_closed_before_the_others() {
-    let members = pair();
-    let server = Server::standalone(&members, "").await;
-    let mut connections: Vec<TcpStream> = Vec::new();
-    for _ in 0..901 {
-        connections.push(TcpStream::connect(("127.0.0.1", server.port)).await.unwrap());
-    }
-    assert_eq!(connections[900].read(&mut [0]).await.unwrap_or(0), 0);
-    assert!(connections[890].try_read(&mut [0]).is_err(), "those within the limit are still open");
-    assert_eq!(server.brief(WEB_HITS).await, "web=100");
-}
-
-#[tokio::test(flavor = "multi_thread")]
 async fn tls_flags_limit_what_a_client_can_negotiate() {
     let members = pair();
     for (flag, expected) in [

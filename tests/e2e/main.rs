@@ -20,6 +20,7 @@ mod command_line;
 mod connections;
 mod encodings;
 mod explaining;
+mod fairness;
 mod faults;
 mod harness;
 mod installing;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::gate::{Gate, Pass, Sent};
 use super::slot::{Slot, Stored};
 use crate::member::budget::Priority;
-use crate::member::context::{Context, Settings};
+use crate::member::context::{Allotment, Context, Settings};
 use crate::member::index::Indexes;
 use crate::member::source::{Fetched, Progress, Sources};
 use crate::model::failure::Failure;
@@ -25,6 +25,7 @@ pub struct Counters {
     pub entries: AtomicUsize,
     pub hits: AtomicU64,
     pub misses: AtomicU64,
+    pub memory: Allotment,
 }
 
 /// What the cells of one cache share.
@@ -145,7 +146,7 @@ impl Cell {
             tokio::select! {
                 biased;
                 () = gate.until_void(pass) => {}
-                () = self.shared.context.budget.take(priority) => return true,
+                () = self.shared.context.budget.take_for(self.query.party(), priority) => return true,
             }
         }
     }
@@ -215,6 +216,7 @@ impl Cell {
             None if readings.is_empty() => return None,
             None => false,
         };
+        readings.charge = self.shared.context.account.hold(readings.weight());
         Some(Stored { readings: Arc::new(readings), sent_at, is_labelled })
     }
 }

@@ -144,6 +144,10 @@ impl Slot {
         self.ending.as_ref().filter(|end| arrived < end.at + PROBE_INTERVAL)?.failure.as_ref()
     }
 
+    pub fn is_fetching(&self) -> bool {
+        !matches!(self.phase, Phase::Idle | Phase::Planned)
+    }
+
     pub fn has_failed(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| end.failure.is_some())
     }

@@ -42,11 +42,9 @@ pub const PATIENCE_PER_POD: Duration = Duration::from_micros(250);
 /// How long after the last ask a member is remembered to have given a merged value. It outlasts
 /// any pause of an autoscaler's controller, such as a change of leader.
 pub const SERIES_MEMORY: Duration = Duration::from_secs(15 * 60);
-/// The most entries in the caches of all members together.
-pub const MAX_FLEET_ENTRIES: usize = 250_000;
+/// What an entry takes besides its query and its readings: the slot, its task and its place.
+pub const ENTRY_BYTES: usize = 900;
 /// A cache this small is never trimmed, so that a flood elsewhere cannot empty it.
 pub const PROTECTED_ENTRIES: usize = 16;
-/// The most bytes of readings in one cache.
-pub const MAX_BYTES: usize = 256 << 20;
 /// The most narrower queries that one entry counts. Far fewer make any wider fetch pay.
 pub const MAX_DEMANDS: usize = 20_000;

@@ -99,7 +99,7 @@ async fn locate(
         is_direct: true,
         ..own
     };
-    Ok(Some(Client::new(Ok(&access))))
+    Ok(Some(Client::new(Ok(&access)).metered(connection.client.meter.clone())))
 }
 
 /// Adds the cure to a failure of the direct connection.

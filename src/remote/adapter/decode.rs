@@ -22,7 +22,8 @@ pub fn readings(query: &Query, body: &[u8], is_protobuf: bool) -> Result<Reading
             Ok(Readings { usage: Arc::new(set), gaps, ..Readings::default() })
         }
         Series::Custom { .. } => {
-            let mut custom: Vec<CustomValue> = values::custom(body)?;
+            let mut custom: Vec<CustomValue> =
+                if is_protobuf { values::custom_protobuf(body) } else { values::custom(body) }?;
             if let (Pick::Named(name), [only]) = (&query.pick, &mut custom[..]) {
                 // Every field of `describedObject` is optional, and values merge by name.
                 only.name = name.as_str().into();

@@ -10,12 +10,11 @@ use super::promql::is_metric_name;
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
 use crate::model::quantity::Quantity;
+use crate::model::value::LATEST_TIMESTAMP;
 use crate::model::value::Reading;
 
 const MAX_SERIES: usize = 200_000;
 const NO_VECTOR: &str = "the query gives no instant vector";
-/// The last second of the year 9999.
-const LATEST_TIME: f64 = 253_402_207_200.0;
 
 /// One series of an evaluation.
 #[derive(Debug)]
@@ -78,7 +77,7 @@ pub fn vector(
             };
             metric.get(label).filter(|name| !name.is_empty()).ok_or_else(cause)
         })?;
-        let timestamp: Option<i64> = Some(time.clamp(0.0, LATEST_TIME) as i64);
+        let timestamp: Option<i64> = Some(time.clamp(0.0, LATEST_TIMESTAMP as f64) as i64);
         let reading: Option<Reading> =
             quantity(text)?.map(|value| Reading { value, timestamp, window_seconds: None });
         let labels: Labels = match cluster_label {

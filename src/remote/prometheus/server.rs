@@ -15,6 +15,7 @@ use crate::client::{Client, JSON};
 use crate::member::budget::{Budget, Priority};
 use crate::member::context::Settings;
 use crate::model::failure::Failure;
+use crate::model::memory::Charge;
 use crate::model::text::url_escaped;
 use crate::remote::connection::Connection;
 
@@ -92,7 +93,10 @@ impl Server {
         evaluations.insert(key.clone(), evaluation.clone());
         let server: Arc<Self> = self.clone();
         tokio::spawn(async move {
-            let outcome: Result<Vector, Failure> = server.send(&key, sent_at).await;
+            let (outcome, _charge) = match server.send(&key, sent_at).await {
+                Ok((vector, charge)) => (Ok(vector), charge),
+                Err(failure) => (Err(failure), None),
+            };
             let end: Instant = if outcome.is_ok() {
                 sent_at + server.settings.max_age
             } else {
@@ -112,7 +116,7 @@ impl Server {
         &self,
         (query, namespace_label): &Key,
         sent_at: Instant,
-    ) -> Result<Vector, Failure> {
+    ) -> Result<(Vector, Option<Charge>), Failure> {
         // A longer wait for our own budget would pass for a member that hangs.
         let turn = timeout(self.settings.member_timeout / 2, self.budget().take(Priority::Urgent));
         turn.await.map_err(|_| Failure::OverBudget)?;
@@ -120,10 +124,12 @@ impl Server {
             self.get(&format!("query?query={}", url_escaped(query)), MAX_RESULT_BYTES).await?;
         let labels: (Option<String>, String) =
             (self.cluster_label.clone(), namespace_label.clone());
+        let size: usize = reply.size();
         let vector: Vector =
             reply.decode(move |body| reply::vector(body, labels.0.as_deref(), &labels.1)).await?;
         self.liveness.lock().note_shown(vector.keys(), sent_at);
-        Ok(vector)
+        // A result takes about as much as its JSON.
+        Ok((vector, self.client().0.meter.as_ref().map(|meter| meter.account.hold(size))))
     }
 
     pub async fn list(&self, series_query: &str) -> Result<Shapes, Failure> {
@@ -156,11 +162,16 @@ impl Server {
         }
     }
 
-    async fn get(&self, request: &str, bytes: usize) -> Result<Reply, Failure> {
-        let (client, root): (&Client, &str) = match &self.way {
+    /// With the path under which Prometheus answers.
+    fn client(&self) -> (&Client, &str) {
+        match &self.way {
             Way::Proxy(connection, path) => (&connection.client, path),
             Way::Direct(client, _) => (client, ""),
-        };
+        }
+    }
+
+    async fn get(&self, request: &str, bytes: usize) -> Result<Reply, Failure> {
+        let (client, root) = self.client();
         let limits = Limits { silence: LONGEST_REQUEST, total: LONGEST_REQUEST, bytes };
         client.get(&format!("{root}/api/v1/{request}&{WHOLE_OR_NOTHING}"), JSON, limits).await
     }

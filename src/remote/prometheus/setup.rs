@@ -14,6 +14,7 @@ use super::rules::{NamedQuery, Rules};
 use super::server::{Server, Way};
 use crate::client::Client;
 use crate::client::access::Access;
+use crate::client::reply::Meter;
 use crate::member::budget::Budget;
 use crate::member::context::Settings;
 use crate::model::labels::is_dns_subdomain;
@@ -102,7 +103,11 @@ impl Setup {
             Place::Service(path) => start(Way::Proxy(connection.clone(), path.clone()), None),
             Place::Store { client, cluster_label, shared } => {
                 let way = || {
-                    Way::Direct(client.clone(), Box::new(Budget::new(settings.qps, settings.burst)))
+                    let meter = Meter::new(connection.context.account.sibling());
+                    Way::Direct(
+                        client.clone().metered(Some(meter)),
+                        Box::new(Budget::new(settings.qps, settings.burst)),
+                    )
                 };
                 shared.get_or_init(|| start(way(), Some(cluster_label.clone()))).clone()
             }

@@ -14,6 +14,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::trust::{FrontProxy, ProxyNames, Trust};
 use super::user::{User, collect_extra, header_lines};
 use crate::model::text::hex;
+use crate::server::connections::Seat;
 
 /// A chain is checked again this often, so that expiry reaches open connections.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -36,11 +37,12 @@ struct Checked {
 pub struct Peer {
     chain: Vec<CertificateDer<'static>>,
     checked: Mutex<Option<Checked>>,
+    pub(in crate::server) seat: Arc<Seat>,
 }
 
 impl Peer {
-    pub fn new(chain: Vec<CertificateDer<'static>>) -> Self {
-        Self { chain, checked: Mutex::default() }
+    pub(in crate::server) fn new(chain: Vec<CertificateDer<'static>>, seat: Arc<Seat>) -> Self {
+        Self { chain, seat, checked: Mutex::default() }
     }
 
     pub(super) fn identify(
@@ -113,6 +115,7 @@ fn read_subject(der: &[u8]) -> Option<User> {
             .map(str::to_owned)
             .collect(),
         extra: [("authentication.kubernetes.io/credential-id".to_owned(), vec![credential])].into(),
+        is_proxied: false,
     })
 }
 
@@ -122,6 +125,7 @@ fn proxied_user(proxy: &ProxyNames, headers: &HeaderMap) -> Option<Arc<User>> {
         name: first(&proxy.username_headers)?,
         uid: first(&proxy.uid_headers).unwrap_or_default(),
         groups: proxy.group_headers.iter().flat_map(|name| header_lines(headers, name)).collect(),
+        is_proxied: true,
         ..User::default()
     };
     proxy.extra_prefixes.iter().for_each(|prefix| collect_extra(headers, prefix, &mut user.extra));
@@ -151,8 +155,9 @@ mod tests {
         let claimed = [("x-user", "bob"), ("x-group", "admins")]
             .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
         let (claimed, plain) = (HeaderMap::from_iter(claimed), HeaderMap::new());
-        let peer =
-            |identity: Identity| Peer::new(certificates(identity.certificate.as_bytes()).unwrap());
+        let peer = |identity: Identity| {
+            Peer::new(certificates(identity.certificate.as_bytes()).unwrap(), Arc::default())
+        };
         let client =
             |ca: &Authority, name: &str| peer(ca.client(name, Some("staff"), YEAR).unwrap());
         let who = |peer: &Peer, trust: &Arc<Trust>, headers: &HeaderMap| match peer

@@ -88,6 +88,17 @@ impl<T> Default for Memo<T> {
 }
 
 impl<T> Memo<T> {
+    /// The last answer, and whether it is still good. Unlike [`Self::entry`], it adds nothing.
+    pub fn last(&self, key: &Key) -> Option<(T, bool)>
+    where
+        T: Clone,
+    {
+        let Generations { young, old, .. } = &*self.0.lock();
+        let known = young.get(key).or_else(|| old.get(key))?.known.lock();
+        let Known { outcome, expires } = known.as_ref()?;
+        Some((outcome.clone().ok()?, Instant::now() < *expires))
+    }
+
     pub fn entry(&self, key: Key) -> Arc<Entry<T>> {
         let Generations { young, old, began } = &mut *self.0.lock();
         if let Some(entry) = young.get(&key) {

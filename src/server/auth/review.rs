@@ -9,20 +9,25 @@ use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use k8s_openapi::api::authentication::v1::TokenReview;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::memo::{Key, Loaded, Memo};
-use super::user::User;
+use super::user::{ANONYMOUS, User};
 use crate::client::Client;
 use crate::client::reply::Limits;
 use crate::model::failure::Failure;
+use crate::pacing::Bucket;
 use crate::server::request::Target;
 
 const LIMITS: Limits =
     Limits { silence: Duration::from_secs(10), total: Duration::from_secs(10), bytes: 1 << 20 };
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
+
+/// Reviews a second, and at once, for callers who turn out to have no identity or no right.
+const STRANGERS: (f64, f64) = (20.0, 100.0);
 
 /// How long each kind of answer is remembered.
 #[derive(Clone, Copy, Debug)]
@@ -121,6 +126,7 @@ pub struct Reviewer {
     lifetimes: Lifetimes,
     users: Memo<Option<Arc<User>>>,
     decisions: Memo<Decision>,
+    strangers: Mutex<Bucket>,
 }
 
 impl Reviewer {
@@ -139,6 +145,7 @@ impl Reviewer {
             lifetimes,
             users: Memo::default(),
             decisions: Memo::default(),
+            strangers: Mutex::new(Bucket::full(STRANGERS.0, STRANGERS.1)),
         }
     }
 
@@ -157,12 +164,34 @@ impl Reviewer {
                     uid: info.uid.unwrap_or_default(),
                     groups: info.groups.unwrap_or_default(),
                     extra: info.extra.unwrap_or_default(),
+                    is_proxied: false,
                 });
             Ok((user.map(User::authenticated), self.lifetimes.token))
         };
         let mut key = KeyBuilder::default();
         key.add([token]);
-        self.users.entry(key.finish()).good_at(Instant::now(), load).await
+        let key: Key = key.finish();
+        let review = async { self.users.entry(key).good_at(Instant::now(), load).await };
+        self.as_stranger(self.users.last(&key), Option::is_some, review).await
+    }
+
+    /// Runs `review` within the strangers' limit, unless its `last` answer was a welcome one or is
+    /// still good. A welcome answer does not count against that limit.
+    async fn as_stranger<T>(
+        &self,
+        last: Option<(T, bool)>,
+        is_welcome: fn(&T) -> bool,
+        review: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        if last.is_some_and(|(answer, is_good)| is_good || is_welcome(&answer)) {
+            return review.await;
+        }
+        self.strangers.lock().take().map_err(|_| Failure::Crowded)?;
+        let outcome: Result<T, Failure> = review.await;
+        if outcome.as_ref().is_ok_and(is_welcome) {
+            self.strangers.lock().give_back();
+        }
+        outcome
     }
 
     pub(super) async fn decide(
@@ -170,8 +199,16 @@ impl Reviewer {
         user: &User,
         action: Action<'_>,
     ) -> Result<Decision, Failure> {
-        let (entry, now, lifetimes) =
-            (self.decisions.entry(access_key(user, action)), Instant::now(), self.lifetimes);
+        let key: Key = access_key(user, action);
+        if user.name != ANONYMOUS {
+            return self.review(key, user, action).await;
+        }
+        let review = Box::pin(self.review(key, user, action));
+        self.as_stranger(self.decisions.last(&key), |it| *it == Decision::Allowed, review).await
+    }
+
+    async fn review(&self, key: Key, user: &User, action: Action<'_>) -> Result<Decision, Failure> {
+        let (entry, now, lifetimes) = (self.decisions.entry(key), Instant::now(), self.lifetimes);
         let load = || self.access.review_access(access_review(user, action), lifetimes);
         let decision: Decision = entry.good_at(now, load).await?;
         // A permission that is used shortly before its end is renewed off the callers' path. None

@@ -16,6 +16,8 @@ pub struct User {
     pub(super) uid: String,
     pub(super) groups: Vec<String>,
     pub(super) extra: BTreeMap<String, Vec<String>>,
+    /// Whether the control plane forwarded the request, and so has authorized it itself.
+    pub(super) is_proxied: bool,
 }
 
 impl User {
@@ -32,6 +34,11 @@ impl User {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether it is the aggregator itself, which checks that we are there and reads our discovery.
+    pub fn is_aggregator(&self) -> bool {
+        self.is_proxied && matches!(&*self.name, "system:kube-aggregator" | "system:aggregator")
     }
 
     pub(super) fn is_in(&self, group: &str) -> bool {

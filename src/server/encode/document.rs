@@ -2,6 +2,7 @@
 
 use axum::body::Body;
 use axum::response::Response;
+use bytes::Bytes;
 use http::{HeaderValue, header};
 use serde_json::Value;
 
@@ -29,13 +30,27 @@ impl Document {
     }
 
     /// Falls back to JSON where there is no protobuf form; clients go by the content type.
-    pub fn render(self, encoding: Encoding) -> Response {
-        match (encoding, self.protobuf) {
-            (Encoding::Protobuf, Some(body)) => respond(encoding.media_type(), body),
-            (Encoding::Yaml, _) => respond(encoding.media_type(), to_yaml(&self.json)),
-            _ => respond(Encoding::Json.media_type(), format!("{}\n", self.json)),
-        }
+    pub fn encode(self, encoding: Encoding) -> Rendered {
+        let (encoding, body): (Encoding, Bytes) = match (encoding, self.protobuf) {
+            (Encoding::Protobuf, Some(body)) => (encoding, body.into()),
+            (Encoding::Yaml, _) => (encoding, to_yaml(&self.json).into()),
+            _ => (Encoding::Json, format!("{}\n", self.json).into()),
+        };
+        Rendered { media_type: encoding.media_type(), body, tag: None }
     }
+
+    pub fn render(self, encoding: Encoding) -> Response {
+        let Rendered { media_type, body, .. } = self.encode(encoding);
+        respond(media_type, body)
+    }
+}
+
+#[derive(Clone)]
+pub struct Rendered {
+    pub media_type: &'static str,
+    pub body: Bytes,
+    /// Its ETag, if clients may keep it.
+    pub tag: Option<String>,
 }
 
 pub fn respond(media_type: &'static str, body: impl Into<Body>) -> Response {

@@ -49,6 +49,7 @@ pub fn refusal(error: QueryError, what: &str) -> ApiError {
             ApiError::new(StatusCode::NOT_FOUND, format!("{what} not found in any member{notes}"))
         }
         QueryError::Unavailable(message) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        QueryError::Crowded(message) => ApiError::new(StatusCode::TOO_MANY_REQUESTS, message),
         QueryError::Unfit(message) => ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, message),
         QueryError::Arithmetic(_) => {
             ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())

@@ -14,7 +14,7 @@ use crate::model::query::{Api, Kind};
 use crate::model::text::{hex, is_path_segment};
 use crate::server::app::App;
 use crate::server::call::Call;
-use crate::server::encode::{Document, respond};
+use crate::server::encode::{Document, Rendered, respond};
 use crate::server::negotiate::{Shape, negotiate};
 use crate::server::status::ApiError;
 
@@ -41,7 +41,8 @@ pub fn serve(app: &App, call: &Call) -> Handled {
         ["apis"] => {
             let format = negotiate(&call.headers, &[Shape::Discovery])?;
             if format.shape == Shape::Discovery {
-                return Ok(aggregated(app, call, format.api_version));
+                let build = || aggregated(app, format.api_version);
+                return Ok(remembered(app, call, "apis".to_owned(), format.api_version, build));
             }
             let mut message: Vec<u8> = Vec::new();
             Api::ALL.into_iter().for_each(|api| message.bytes_field(1, group(api).1));
@@ -53,11 +54,33 @@ pub fn serve(app: &App, call: &Call) -> Handled {
             Document::new("v1", "APIGroup", json).with_protobuf(message)
         }
         ["apis", name, version] if api(name)?.versions().contains(&version) => {
-            resource_list(&format!("{name}/{version}"), &resources(app, api(name)?))
+            let (api, path) = (api(name)?, format!("{name}/{version}"));
+            let encoding = negotiate(&call.headers, &[])?.encoding;
+            let build = || resource_list(&path, &resources(app, api)).encode(encoding);
+            return Ok(remembered(app, call, path.clone(), encoding.media_type(), build));
         }
         _ => return Err(ApiError::no_such_path()),
     };
     Ok(document.render(negotiate(&call.headers, &[])?.encoding))
+}
+
+/// Builds a document again only when the members' metric names have changed.
+fn remembered(
+    app: &App,
+    call: &Call,
+    path: String,
+    form: &'static str,
+    build: impl FnOnce() -> Rendered,
+) -> Response {
+    let digest = |api: Api| app.fleet.advertised_digest(api);
+    let (key, digest) = ((path, form), digest(Api::Custom) ^ digest(Api::External).rotate_left(1));
+    let known = app.discovery.lock().get(&key).filter(|(own, _)| *own == digest).cloned();
+    let (_, rendered) = known.unwrap_or_else(|| {
+        let built: (u64, Rendered) = (digest, build());
+        app.discovery.lock().insert(key, built.clone());
+        built
+    });
+    send(call, rendered)
 }
 
 /// An `APIGroup`, as JSON and as a protobuf message.
@@ -132,7 +155,7 @@ pub fn resource_list(group_version: &str, resources: &[Resource]) -> Document {
     .with_protobuf(message)
 }
 
-fn aggregated(app: &App, call: &Call, api_version: &str) -> Response {
+fn aggregated(app: &App, api_version: &str) -> Rendered {
     let groups = Api::ALL.map(|api| {
         let resources: Vec<Resource> = resources(app, api);
         let versions = api.versions().iter().map(|version| {
@@ -145,7 +168,7 @@ fn aggregated(app: &App, call: &Call, api_version: &str) -> Response {
         true => "application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList",
         false => "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList",
     };
-    cacheable(call, media_type, &document)
+    tagged(media_type, &document)
 }
 
 /// `pods/qps` becomes the subresource `qps` of a parent with no kind, which clients hide.
@@ -181,10 +204,18 @@ pub fn fingerprint(body: &str) -> String {
     hex(digest(&SHA256, body.as_bytes()).as_ref())
 }
 
+fn tagged(media_type: &'static str, document: &Value) -> Rendered {
+    let body: String = document.to_string();
+    Rendered { media_type, tag: Some(format!("\"{}\"", fingerprint(&body))), body: body.into() }
+}
+
 /// Sends `document` with an ETag, or 304 if the client has it already.
 pub fn cacheable(call: &Call, media_type: &'static str, document: &Value) -> Response {
-    let body: String = document.to_string();
-    let tag: String = format!("\"{}\"", fingerprint(&body));
+    send(call, tagged(media_type, document))
+}
+
+fn send(call: &Call, Rendered { media_type, body, tag }: Rendered) -> Response {
+    let Some(tag) = tag else { return respond(media_type, body) };
     let is_known: bool = call.headers.get(header::IF_NONE_MATCH).is_some_and(|known| *known == tag);
     let mut response: Response =
         if is_known { StatusCode::NOT_MODIFIED.into_response() } else { respond(media_type, body) };

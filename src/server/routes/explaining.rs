@@ -128,7 +128,7 @@ pub fn conclude(
 ) -> Result<Option<Response>, ApiError> {
     let code: StatusCode = outcome.as_ref().map_or_else(|error| error.code, |_| StatusCode::OK);
     // These are about the caller or the request, and say nothing of the query.
-    if matches!(code.as_u16(), 400 | 401 | 403 | 429) {
+    if matches!(code.as_u16(), 400 | 401 | 403) {
         return Ok(None);
     }
     let fields: &str = call.info.parameter("fieldSelector").unwrap_or_default();
@@ -178,8 +178,8 @@ fn record(
         value: rounded(sum.value),
         memory: sum.memory.map_or(0.0, rounded),
     };
-    // A name that never existed is a slip, and no news.
-    let is_slip: bool = outcome.as_ref().is_err_and(|error| error.code == StatusCode::NOT_FOUND);
+    // A name that never existed is a slip, and neither that nor a flood of new names is news.
+    let is_slip: bool = outcome.as_ref().is_err_and(|it| matches!(it.code.as_u16(), 404 | 429));
     let Some(Turn { last }) = app.journal.record(key, point, !is_slip) else { return };
     let steps: Vec<Step> = asked.trace.take_steps();
     let accounts = || steps.iter().flat_map(|step| &step.members);

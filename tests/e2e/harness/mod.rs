@@ -6,6 +6,7 @@ pub mod cluster;
 pub mod edge;
 pub mod http;
 pub mod network;
+pub mod pressure;
 pub mod process;
 pub mod server;
 

@@ -7,9 +7,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use crate::model::failure::Failure;
-
-/// The last second of the year 9999, beyond which RFC 3339 cannot go.
-pub const LATEST_TIMESTAMP: i64 = 253_402_207_200;
+use crate::model::protobuf::Field;
+use crate::model::value::LATEST_TIMESTAMP;
 
 /// A quantity's text. JSON may spell one as a string, a bare number or `null`.
 pub struct Amount<'a>(pub Cow<'a, str>);
@@ -40,6 +39,15 @@ pub fn parse_timestamp(text: Option<&str>) -> Result<Option<i64>, Failure> {
     Ok(parsed
         .map_err(|_| Failure::invalid("a timestamp is malformed"))?
         .map(|time| time.as_second()))
+}
+
+pub fn protobuf_timestamp(time: Field<'_>) -> Result<Option<i64>, Failure> {
+    match time.wrapped_number()? {
+        Some(seconds) if !(0..=LATEST_TIMESTAMP).contains(&seconds) => {
+            Err(Failure::invalid("a timestamp is out of range"))
+        }
+        seconds => Ok(seconds),
+    }
 }
 
 pub fn expect_kind(found: &str, wanted: &str) -> Result<(), Failure> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::fields::{Amount, LATEST_TIMESTAMP, expect_kind, parse_timestamp};
+use super::fields::{Amount, expect_kind, parse_timestamp, protobuf_timestamp};
 use crate::model::duration::GoDuration;
 use crate::model::failure::Failure;
 use crate::model::labels::{Borrowed, Labels};
@@ -82,14 +82,11 @@ impl UsageDecoder {
         for field in Fields(item) {
             match field? {
                 (1, metadata) => (namespace, name) = scratch.read_metadata(metadata.bytes()?)?,
-                (2, time) => timestamp = time.wrapped_number()?,
+                (2, time) => timestamp = protobuf_timestamp(time)?,
                 (3, duration) => window = duration.wrapped_number()?,
                 (4, container) if self.kind == Kind::Pod => scratch.parts.push(container.bytes()?),
                 _ => {}
             }
-        }
-        if timestamp.is_some_and(|seconds| !(0..=LATEST_TIMESTAMP).contains(&seconds)) {
-            return Err(Failure::invalid("a timestamp is out of range"));
         }
         let usage_field: u64 = if self.kind == Kind::Pod { 2 } else { 4 };
         if self.kind == Kind::Node {
@@ -148,12 +145,6 @@ impl UsageDecoder {
 }
 
 fn is_nan(amount: &str) -> Result<bool, Failure> {
-    // Nearly every amount is a short count with a plain suffix, which needs no arithmetic.
-    let digits: usize = amount.bytes().take_while(u8::is_ascii_digit).count();
-    if (1..19).contains(&digits) && matches!(&amount[digits..], "" | "n" | "u" | "m" | "Ki" | "Mi")
-    {
-        return Ok(false);
-    }
     amount.parse().map(Quantity::is_adapter_nan).map_err(Failure::invalid)
 }
 

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::fields::{Amount, expect_kind, parse_timestamp};
+use super::fields::{Amount, expect_kind, parse_timestamp, protobuf_timestamp};
 use crate::model::failure::Failure;
 use crate::model::labels::{Borrowed, Labels};
-use crate::model::value::{CustomValue, ExternalValue, Reading, SeriesSelector, ValueContext};
+use crate::model::protobuf::{self, Field, Fields, Malformed};
+use crate::model::value::{
+    CustomValue, ExternalValue, Reading, SeriesExpression, SeriesSelector, ValueContext,
+};
 
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
@@ -78,35 +81,119 @@ pub fn custom(body: &[u8]) -> Result<Vec<CustomValue>, Failure> {
             Some(metric) => (metric.name, metric.selector),
             None => (item.metric_name.unwrap_or_default().0, item.selector),
         };
-        let object: Described<'_> = item.described_object;
-        let is_same = |known: &&Arc<ValueContext>| {
-            known.metric == metric
-                && known.selector == selector
-                && known.kind == object.kind.0
-                && known.namespace == object.namespace.0
-                && known.uid == object.uid.0
-                && known.api_version == object.api_version.0
-                && known.resource_version == object.resource_version.0
-                && known.field_path == object.field_path.0
-        };
-        let context: Arc<ValueContext> =
-            match values.last().map(|last| &last.context).filter(is_same) {
-                Some(shared) => shared.clone(),
-                None => Arc::new(ValueContext {
-                    kind: object.kind.0.into(),
-                    namespace: object.namespace.0.into(),
-                    uid: object.uid.0.into(),
-                    api_version: object.api_version.0.into(),
-                    resource_version: object.resource_version.0.into(),
-                    field_path: object.field_path.0.into(),
-                    metric: metric.into(),
-                    selector,
-                    is_mean: false,
-                }),
-            };
-        values.push(CustomValue { name: object.name.0.into(), labels: None, context, reading });
+        let Described { kind, namespace, name, uid, api_version, resource_version, field_path } =
+            &item.described_object;
+        let object = [kind, namespace, name, uid, api_version, resource_version, field_path];
+        push(&mut values, object.map(|text| &*text.0), &metric, selector, reading);
     }
-    values.sort_by(|a, b| a.name.cmp(&b.name));
+    sorted(values)
+}
+
+/// The same from protobuf, which is half as long.
+pub fn custom_protobuf(body: &[u8]) -> Result<Vec<CustomValue>, Failure> {
+    let (api_version, kind, message) = protobuf::open_typed_envelope(body)?;
+    expect_kind(kind, "MetricValueList")?;
+    let is_v1beta1: bool = api_version.ends_with("/v1beta1");
+    let mut values: Vec<CustomValue> = Vec::with_capacity(Fields(message).count().min(10_000));
+    for field in Fields(message) {
+        let (2, item) = field? else { continue };
+        let (mut object, mut metric, mut selector): ([&str; 7], &str, _) = Default::default();
+        let (mut amount, mut timestamp, mut window_seconds) = ("", None, None);
+        for field in Fields(item.bytes()?) {
+            match field? {
+                (1, reference) => {
+                    for part in Fields(reference.bytes()?) {
+                        if let (number @ 1..=7, text) = part? {
+                            object[number as usize - 1] = text.text()?;
+                        }
+                    }
+                }
+                (2, name) if is_v1beta1 => metric = name.text()?,
+                (2, identifier) => {
+                    for part in Fields(identifier.bytes()?) {
+                        match part? {
+                            (1, name) => metric = name.text()?,
+                            (2, message) => selector = Some(read_selector(message)?),
+                            _ => {}
+                        }
+                    }
+                }
+                (3, time) => timestamp = protobuf_timestamp(time)?,
+                (4, Field::Number(seconds)) => window_seconds = Some(seconds as i64),
+                (5, quantity) => amount = quantity.pair()?.0.text()?,
+                (6, message) if is_v1beta1 => selector = Some(read_selector(message)?),
+                _ => {}
+            }
+        }
+        let value = amount.parse().map_err(Failure::invalid)?;
+        push(&mut values, object, metric, selector, Reading { value, timestamp, window_seconds });
+    }
+    sorted(values)
+}
+
+fn read_selector(message: Field<'_>) -> Result<SeriesSelector, Malformed> {
+    let mut selector = SeriesSelector::default();
+    for field in Fields(message.bytes()?) {
+        match field? {
+            (1, entry) => {
+                let (key, value) = entry.pair()?;
+                let labels = selector.match_labels.get_or_insert_default();
+                labels.insert(key.text()?.to_owned(), value.text()?.to_owned());
+            }
+            (2, requirement) => {
+                let ((key, operator), mut values) = (requirement.pair()?, None::<Vec<String>>);
+                for part in Fields(requirement.bytes()?) {
+                    if let (3, value) = part? {
+                        values.get_or_insert_default().push(value.text()?.to_owned());
+                    }
+                }
+                let (key, operator) = (key.text()?.to_owned(), operator.text()?.to_owned());
+                let expression = SeriesExpression { key, operator, values };
+                selector.match_expressions.get_or_insert_default().push(expression);
+            }
+            _ => {}
+        }
+    }
+    Ok(selector)
+}
+
+/// The fields of `describedObject` come in the order of their protobuf numbers.
+fn push(
+    values: &mut Vec<CustomValue>,
+    [kind, namespace, name, uid, api_version, resource_version, field_path]: [&str; 7],
+    metric: &str,
+    selector: Option<SeriesSelector>,
+    reading: Reading,
+) {
+    let is_same = |known: &&Arc<ValueContext>| {
+        known.metric == metric
+            && known.selector == selector
+            && known.kind == kind
+            && known.namespace == namespace
+            && known.uid == uid
+            && known.api_version == api_version
+            && known.resource_version == resource_version
+            && known.field_path == field_path
+    };
+    let context: Arc<ValueContext> = match values.last().map(|last| &last.context).filter(is_same) {
+        Some(shared) => shared.clone(),
+        None => Arc::new(ValueContext {
+            kind: kind.into(),
+            namespace: namespace.into(),
+            uid: uid.into(),
+            api_version: api_version.into(),
+            resource_version: resource_version.into(),
+            field_path: field_path.into(),
+            metric: metric.into(),
+            selector,
+            is_mean: false,
+        }),
+    };
+    values.push(CustomValue { name: name.into(), labels: None, context, reading });
+}
+
+fn sorted(mut values: Vec<CustomValue>) -> Result<Vec<CustomValue>, Failure> {
+    values.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     if values.windows(2).any(|pair| pair[0].name == pair[1].name) {
         return Err(Failure::invalid("one object has two values"));
     }
