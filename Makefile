@@ -1,13 +1,24 @@
-.PHONY: test bench tools
+.PHONY: test test-node image bench tools
 
 # The end-to-end tests mostly wait on timers, so more of them can run at once than there are cores.
 test: tools
 	cargo fmt --all --check
+	.tools/bin/actionlint
 	cargo fetch --locked
 	.tools/bin/cargo-deny --locked --log-level error check licenses bans sources
 	cargo check --locked
 	cargo clippy --locked --all-targets -- -D warnings
 	ulimit -n 4096 && cargo test --locked -- --test-threads=4
+
+image:
+	cargo build --release --locked
+	scripts/build-image target/release/fleet-metrics target/fleet-metrics-image.tar
+
+# Needs root, so it is no part of `test`.
+test-node: tools
+	tests/node/run --check
+	$(MAKE) image
+	tests/node/run target/release/fleet-metrics target/fleet-metrics-image.tar
 
 # Optional: SCENARIOS="paced standard large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools

@@ -52,6 +52,8 @@ spec:
           # Enough for 200,000 pods and 6,800 autoscalers; docs/performance.md has the sizing rule.
           resources:
             requests: {cpu: 200m, memory: 192Mi}
+            # Half of this is the default --memory-limit, and enough for two million pods.
+            limits: {memory: 2Gi}
           readinessProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
             periodSeconds: 3

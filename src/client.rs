@@ -171,13 +171,14 @@ impl Client {
     ) -> Result<Response<ReplyBody>, Failure> {
         let request = request.body(Full::new(body)).map_err(Failure::settings)?;
         let session: Arc<Session> = self.session()?;
-        let response = tokio::time::timeout(limits.silence, session.send(request))
+        // Boxed, so that a task is large only while it has a request under way.
+        let response = tokio::time::timeout(limits.silence, Box::pin(session.send(request)))
             .await
             .map_err(|_| Failure::Timeout)??;
         if response.status().is_success() || response.status().is_informational() {
             return Ok(response);
         }
-        Err(match reply::refusal(response, limits).await {
+        Err(match Box::pin(reply::refusal(response, limits)).await {
             Failure::Status { code, message } => {
                 Failure::status(code, &session.without_credentials(&message))
             }

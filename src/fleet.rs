@@ -23,6 +23,7 @@ mod twins;
 mod usage;
 mod values;
 mod verdict;
+mod warm_up;
 mod warnings;
 
 use std::borrow::Cow;

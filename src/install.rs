@@ -6,6 +6,7 @@ mod certificate;
 pub mod disable;
 pub mod enable;
 pub mod manifests;
+mod namespaces;
 mod site;
 pub mod status;
 

@@ -16,17 +16,20 @@ pub fn backoff(failures: u32, longest: Duration) -> Duration {
 }
 
 /// Runs `work` to its end, and calls `on_slow` once it has taken longer than `patience`.
-pub async fn if_slow<T>(
+pub fn if_slow<T>(
     work: impl Future<Output = T>,
     patience: Duration,
     on_slow: impl FnOnce(),
-) -> T {
-    let mut work = std::pin::pin!(work);
-    match tokio::time::timeout(patience, &mut work).await {
-        Ok(output) => output,
-        Err(_) => {
-            on_slow();
-            work.await
+) -> impl Future<Output = T> {
+    // Otherwise each member's tasks would keep room for it twice, for as long as they live.
+    let mut work = Box::pin(work);
+    async move {
+        match tokio::time::timeout(patience, &mut work).await {
+            Ok(output) => output,
+            Err(_) => {
+                on_slow();
+                work.await
+            }
         }
     }
 }

@@ -2,7 +2,9 @@
 #![no_main]
 
 use fleet_metrics::remote::adapter::decode::{usage::UsageDecoder, values};
-use fleet_metrics::remote::scrape::{families::Families, kubelet::KubeletSample};
+use fleet_metrics::agent::allowance::Allowance;
+use fleet_metrics::remote::prometheus::{reply, rules::Rules, template::Template};
+use fleet_metrics::remote::scrape::{endpoint::redirected, families::Families, kubelet::KubeletSample};
 use fleet_metrics::model::duration::GoDuration;
 use fleet_metrics::model::field_selector::FieldSelector;
 use fleet_metrics::model::protobuf::Append;
@@ -25,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [choice, bytes @ ..] = data else { return };
     let text: &str = &String::from_utf8_lossy(bytes);
     let kind: Kind = if choice & 0x80 == 0 { Kind::Pod } else { Kind::Node };
-    match choice % 16 {
+    match choice % 32 {
         0 => text.parse::<Quantity>().into_iter().for_each(|parsed| {
             assert_eq!(parsed.to_string().parse::<Quantity>().unwrap().nanos(), parsed.nanos());
         }),
@@ -54,6 +56,31 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             }
         }
         11 => drop(KubeletSample::read(text).map(|sample| sample.usage(&[&sample], "", "").is_some())),
+        12 | 13 => {
+            let (mut body, version): (Vec<u8>, &str) = (Vec::new(), ["a/v1beta1", "a/v1beta2"][usize::from(choice % 2)]);
+            body.envelope_head(version, "MetricValueList", bytes.len());
+            drop(values::custom_protobuf(&[&body, bytes].concat()));
+        }
+        14 => drop((reply::vector(bytes, Some("cluster"), "namespace"), reply::shapes(bytes, None))),
+        15 => drop(Template::parse(text)),
+        16 => drop(Rules::of_adapter(bytes)),
+        17 => {
+            let proxy: &str = "/api/v1/namespaces/n/pods/p:80/proxy";
+            let followed: Option<String> = redirected(&format!("{proxy}/metrics"), text);
+            assert!(followed.is_none_or(|path| path.starts_with(proxy) && !path.contains("/../")));
+        }
+        18 => {
+            // Whatever follows these, an agent relays nothing that leaves them.
+            for start in ["/api/v1/namespaces/", "/apis/metrics.k8s.io/"] {
+                let Ok(uri) = format!("{start}{text}").parse() else { return };
+                if Allowance::default().check(&Default::default(), &uri).is_ok() {
+                    let path: String = uri.path().to_lowercase();
+                    assert!(!path.contains("/../") && !path.contains("%2f") && !path.contains("%25"));
+                    assert!(start.contains("metrics") || path.trim_end_matches('/').split('/').count() <= 6);
+                }
+            }
+        }
+        19 => drop(fleet_metrics::client::kubeconfig::parse(bytes)),
         _ => {}
     }
 });

@@ -11,6 +11,9 @@ const WORKS: [(Work, [&str; 2]); 2] = [
     (Work::Custom, ["custom as JSON", "custom as protobuf"]),
 ];
 
+/// Two whole rounds of refreshes.
+const WINDOW_SECONDS: u64 = 18;
+
 fn probes(work: Work, is_json: bool) -> Vec<Probe> {
     STANDARD.probes(work).into_iter().map(|probe| Probe { is_json, ..probe }).collect()
 }
@@ -46,9 +49,13 @@ pub async fn run(peer: Option<&str>, runs: usize) {
             drop(last.take());
             let ours = last.insert(Subject::start(&fleet, None, "").await);
             for (at, warm_up) in [(0, 30), (1, 0)] {
-                let probes: Vec<Probe> = probes(work, at == 0);
-                measured[at]
-                    .push(measure(&fleet, ours, &probes, Pace::Autoscaler, [warm_up, 15]).await);
+                let mut probes: Vec<Probe> = probes(work, at == 0);
+                // Goes on where the last window ended, a fifth into a round.
+                probes.rotate_left(at * 6_800 / 5);
+                measured[at].push(
+                    measure(&fleet, ours, &probes, Pace::Autoscaler, [warm_up, WINDOW_SECONDS])
+                        .await,
+                );
             }
         }
         let (ours, mut floors) = (last.unwrap(), Vec::new());

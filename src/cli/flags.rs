@@ -72,6 +72,9 @@ pub struct MemberFlags {
     /// In members without metrics.k8s.io, read the kubelets instead
     #[arg(long, switch(false))]
     pub scrape_kubelets: bool,
+    /// With that, turn ready only once the kubelets have given rates [default: true in a pod]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub warm_up: Option<bool>,
     /// In members without custom.metrics.k8s.io, read pods annotated prometheus.io/scrape instead
     #[arg(long, switch(false))]
     pub scrape_pods: bool,

@@ -13,7 +13,7 @@ use super::kubeconfigs;
 use super::terminal::{say, say_safely};
 use crate::client::Client;
 use crate::client::access::Access;
-use crate::client::objects::{Objects, describe};
+use crate::client::objects::Objects;
 use crate::install::enable::{Installation, Serving};
 use crate::install::manifests::Choices;
 use crate::install::{Site, disable, status};
@@ -45,12 +45,15 @@ pub struct SiteFlags {
 pub struct EnableFlags {
     #[command(flatten)]
     site: SiteFlags,
-    /// The image that you built from the Dockerfile [default: fleet-metrics:VERSION]
+    /// The image that you built and pushed [default: fleet-metrics:VERSION]
     #[arg(long)]
     image: Option<String>,
     /// [default: 2]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1000))]
     replicas: Option<u32>,
+    /// Each pod's memory limit [default: 2Gi]
+    #[arg(long, value_name = "BYTES", value_parser = parse_memory)]
+    memory: Option<usize>,
     /// Where the control plane lists the fleet
     #[arg(long, value_name = "KINDS", value_delimiter = ',', default_value = "karmada")]
     inventory: Vec<InventoryKind>,
@@ -119,6 +122,14 @@ fn parse_namespace(text: &str) -> Result<String, &'static str> {
         .ok()
         .filter(|name| name.len() <= 63 && !name.contains('.'))
         .ok_or("not a valid namespace")
+}
+
+/// A limit cannot be below the manifests' request.
+fn parse_memory(text: &str) -> Result<usize, &'static str> {
+    super::memory::parse(text)
+        .ok()
+        .filter(|bytes| *bytes >= 192 << 20)
+        .ok_or("expected 192Mi or more")
 }
 
 /// karmadactl gives its timeouts in bare seconds.
@@ -200,6 +211,7 @@ pub async fn enable(
         choices: Choices {
             image: flags.image,
             replicas: flags.replicas,
+            memory: flags.memory,
             host_cluster_domain: flags.host_cluster_domain,
             external_metrics: flags.external_metrics,
             metrics_v1: flags.metrics_v1,
@@ -248,7 +260,7 @@ pub async fn disable(flags: DisableFlags) -> anyhow::Result<()> {
     let site: Site = flags.site.site(false).await?;
     let objects = disable::survey(&site).await?;
     if !flags.force && !objects.is_empty() {
-        objects.iter().for_each(|(_, object)| say_safely(&describe(object)));
+        objects.iter().for_each(|(side, object)| say_safely(&site.describe(*side, object)));
         write!(
             std::io::stdout(),
             "Remove these? Autoscalers will get no metrics from fleet-metrics. [y/N] "

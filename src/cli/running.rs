@@ -48,6 +48,11 @@ pub fn start_fleet(
         scrape: flags.members.scraping(keeps),
         metrics_server: metrics_server.map(Arc::new),
         accepts_agents: flags.members.accept_agents,
+        warms_up: flags.members.scrape_kubelets
+            && flags
+                .members
+                .warm_up
+                .unwrap_or(std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()),
     };
     let usual = || super::memory::usual(|path| std::fs::read_to_string(path).ok());
     let memory = Allotment::new(flags.memory_limit.unwrap_or_else(usual));

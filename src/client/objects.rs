@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::model::failure::Failure;
 
-const FIELD_MANAGER: &str = "fleet-metrics";
+pub const FIELD_MANAGER: &str = "fleet-metrics";
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A failed call, with the object that it was about.

@@ -70,6 +70,8 @@ pub(super) fn for_server(
         None => trusting(access, || Ok(SYSTEM_ROOTS.clone()))?,
     };
     let mut config: ClientConfig = builder.with_client_cert_resolver(identity);
+    // The usual room is for hundreds of servers, and this configuration has one.
+    config.resumption = rustls::client::Resumption::in_memory_sessions(16);
     config.alpn_protocols =
         [b"h2".to_vec(), b"http/1.1".to_vec()][usize::from(access.is_for_upgrade)..].to_vec();
     Ok(config)

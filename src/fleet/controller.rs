@@ -13,6 +13,7 @@ use super::agents::Agents;
 use super::config::Config;
 use super::roster::{Lapse, Listed, Roster, Route, Stopped};
 use super::twins::Twins;
+use super::warm_up;
 use crate::client::access::Access;
 use crate::client::link::Link;
 use crate::inventory::names::{member_name, with_hash};
@@ -46,6 +47,7 @@ pub struct Published {
     pub roster: ArcSwap<Roster>,
     /// Once true, it stays true: a failing member must not take the server out of service.
     pub is_ready: watch::Sender<bool>,
+    is_warming: watch::Sender<bool>,
     pub counters: Arc<Counters>,
     pub agents: Arc<Agents>,
 }
@@ -77,6 +79,11 @@ pub fn start(
     let roster = ArcSwap::from_pointee(Roster { unread: unread.collect(), ..Roster::default() });
     let counters = Arc::new(Counters { memory, ..Counters::default() });
     let published = Arc::new(Published { roster, counters, ..Published::default() });
+    if options.warms_up {
+        published.is_warming.send_replace(true);
+        let shared: Arc<Published> = published.clone();
+        tokio::spawn(async move { warm_up::run(&shared.roster, &shared.is_warming).await });
+    }
     let controller = Controller {
         inventories,
         settings,
@@ -107,16 +114,14 @@ async fn run(mut controller: Controller, published: Arc<Published>) {
     reviews.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let latest_start: Instant = Instant::now() + LONGEST_START;
     loop {
-        let (roster, is_complete) = controller.reconcile();
-        let roster = Arc::new(roster);
+        let roster = Arc::new(controller.reconcile());
         published.roster.store(roster.clone());
         let is_ready: bool = *published.is_ready.borrow();
         let become_ready = async {
-            while !(is_complete && roster.members.iter().all(|member| member.is_settled()))
-                && Instant::now() < latest_start
-            {
+            while !roster.is_settled() && Instant::now() < latest_start {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
+            let _ = published.is_warming.subscribe().wait_for(|is_warming| !is_warming).await;
             published.is_ready.send_replace(true);
             tracing::info!(members = roster.members.len(), "ready");
         };
@@ -150,12 +155,11 @@ fn begin_lapse(unready: &Unready, scope: &Scope, member: Option<&Member>) -> Lap
 }
 
 impl Controller {
-    /// Returns the new roster, and whether every inventory and credential has been read.
-    fn reconcile(&mut self) -> (Roster, bool) {
+    fn reconcile(&mut self) -> Roster {
         let mut roster = Roster { twins: self.twins.clone(), ..Roster::default() };
         let specs: BTreeMap<String, (&'static str, MemberSpec)> =
             self.read_inventories(&mut roster);
-        let mut is_complete: bool = roster.unread.is_empty();
+        roster.has_pending = !roster.unread.is_empty();
         if specs.is_empty() {
             // With no member from anywhere, an absent inventory is why answers are empty.
             let absent = self.problems.iter().filter(|(_, cause)| cause.has_code(404));
@@ -196,7 +200,7 @@ impl Controller {
                     Ok(self.start_or_update(&name, access, spec.scope, last))
                 }
                 Presence::Pending => {
-                    is_complete = false;
+                    roster.has_pending = true;
                     last.ok_or_else(|| lapse(Unready::because("its credentials are being read")))
                 }
                 Presence::NotReady(unready) => Err(lapse(unready)),
@@ -229,7 +233,7 @@ impl Controller {
             tracing::info!(member = name, reason = "no longer listed", "member stopped");
         }
         self.lapses = roster.lapses.clone();
-        (Roster { problems: self.problems.clone(), ..roster }, is_complete)
+        Roster { problems: self.problems.clone(), ..roster }
     }
 
     /// Every listed cluster under a name of its own.

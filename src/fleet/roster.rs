@@ -22,6 +22,8 @@ pub struct Roster {
     pub unrouted: HashSet<String>,
     /// The inventories that have never been read, each with the cause.
     pub unread: Vec<(&'static str, String)>,
+    /// Whether an inventory, or the credentials of some cluster, are still being read.
+    pub has_pending: bool,
     /// Why inventories may be out of date.
     pub problems: BTreeMap<&'static str, Failure>,
     pub listed: Vec<Listed>,
@@ -85,6 +87,11 @@ impl Listed {
 }
 
 impl Roster {
+    /// Whether every member is known, and has answered or failed.
+    pub fn is_settled(&self) -> bool {
+        !self.has_pending && self.members.iter().all(|member| member.is_settled())
+    }
+
     pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
         let position = self.members.binary_search_by(|member| member.name().cmp(name));
         self.members.get(position.ok()?)

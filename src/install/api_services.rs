@@ -19,7 +19,11 @@ pub async fn register(site: &Site, wanted: &Value) -> anyhow::Result<()> {
     if !site.owns(&current) {
         next["metadata"]["annotations"][PREVIOUS_SPEC] = current["spec"].to_string().into();
         next["metadata"]["labels"][OWNER_LABEL] = site.namespace.as_str().into();
-        (site.report)(&format!("taking over {} from {}", describe(wanted), target(&current)));
+        (site.report)(&format!(
+            "taking over {} from {}",
+            site.describe(Side::ControlPlane, wanted),
+            target(&current)
+        ));
     }
     next["spec"] = wanted["spec"].clone();
     Ok(cluster.replace(&current, next).await?)
@@ -30,7 +34,7 @@ pub async fn release(site: &Site, current: &Value) -> anyhow::Result<()> {
     let cluster = site.on(Side::ControlPlane);
     let Some(previous) = current["metadata"]["annotations"][PREVIOUS_SPEC].as_str() else {
         cluster.delete(current).await?;
-        (site.report)(&format!("deleted {}", describe(current)));
+        (site.report)(&format!("deleted {}", site.describe(Side::ControlPlane, current)));
         return Ok(());
     };
     let mut next: Value = current.clone();
@@ -38,7 +42,8 @@ pub async fn release(site: &Site, current: &Value) -> anyhow::Result<()> {
     for (map, key) in [("annotations", PREVIOUS_SPEC), ("labels", OWNER_LABEL)] {
         next["metadata"][map].as_object_mut().map(|entries| entries.remove(key));
     }
-    let report: String = format!("gave {} back to {}", describe(current), target(&next));
+    let report: String =
+        format!("gave {} back to {}", site.describe(Side::ControlPlane, current), target(&next));
     cluster.replace(current, next).await?;
     (site.report)(&report);
     Ok(())

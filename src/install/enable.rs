@@ -11,13 +11,15 @@ use super::certificate::SECRET;
 pub use super::certificate::Serving;
 use super::manifests::{self, Choices, decoded};
 use super::site::{NAME, Side, Site, serves_separate_control_plane};
-use super::{api_services, disable, status};
+use super::{api_services, disable, namespaces, status};
 use crate::client::access::Access;
 use crate::client::kubeconfig;
 use crate::client::objects::{describe, name_of};
 
 const FILES_SECRET: &str = "fleet-metrics-files";
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(60);
+/// As after a `disable` just before.
+const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Installation {
     pub choices: Choices,
@@ -125,7 +127,7 @@ impl Installation {
         }
         for registration in &registrations {
             api_services::register(site, registration).await?;
-            (site.report)(&format!("applied {}", describe(registration)));
+            (site.report)(&format!("applied {}", site.describe(Side::ControlPlane, registration)));
         }
         if let Some((_, timeout)) = self.timeouts {
             let problem = async || status::first_unavailable(site, &registrations).await;
@@ -222,13 +224,28 @@ fn trust(api_service: &mut Value, ca_bundle: &[u8]) {
 async fn put(site: &Site, side: Side, object: &Value) -> anyhow::Result<()> {
     if object["kind"] != "Namespace" {
         site.on(side).apply(object).await?;
-    } else if site.on(side).get(object).await?.is_some()
-        || site.on(side).create(object).await?.is_none()
-    {
+    } else if !put_namespace(site, side, object).await? {
         return Ok(());
     }
-    (site.report)(&format!("applied {}", describe(object)));
+    (site.report)(&format!("applied {}", site.describe(side, object)));
     Ok(())
+}
+
+/// Leaves somebody else's namespace as it is. Returns whether anything was written.
+async fn put_namespace(site: &Site, side: Side, wanted: &Value) -> anyhow::Result<bool> {
+    let cluster = site.on(side);
+    let problem = async || {
+        let leaving = cluster.get(wanted).await?.filter(namespaces::is_terminating);
+        Ok(leaving.map(|_| format!("{} is still being deleted", site.describe(side, wanted))))
+    };
+    wait(site, NAMESPACE_TIMEOUT, problem).await?;
+    Ok(match cluster.get(wanted).await? {
+        None => cluster.create(wanted).await?.is_some(),
+        Some(current) if namespaces::is_ours(site, &current) => {
+            cluster.apply(wanted).await.map(|()| true)?
+        }
+        Some(_) => false,
+    })
 }
 
 /// Polls until there is no problem, and shows each new one as progress.

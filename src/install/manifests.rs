@@ -37,6 +37,8 @@ const FILES: [(&str, &str); 18] = embedded![
 pub struct Choices {
     pub image: Option<String>,
     pub replicas: Option<u32>,
+    /// The container's limit, in bytes.
+    pub memory: Option<usize>,
     pub host_cluster_domain: String,
     pub external_metrics: bool,
     pub metrics_v1: bool,
@@ -172,6 +174,10 @@ pub(super) fn workload(site: &Site, choices: &Choices) -> anyhow::Result<Vec<Val
     arguments.extend(choices.arguments.iter().cloned());
     pod["containers"][0]["args"] = arguments.into();
     choices.image.iter().for_each(|image| pod["containers"][0]["image"] = image.as_str().into());
+    if let Some(bytes) = choices.memory {
+        let resources: &mut Value = &mut pod["containers"][0]["resources"];
+        resources["limits"]["memory"] = format!("{}Mi", bytes >> 20).into();
+    }
     pod["volumes"][0]["secret"]["optional"] = false.into();
     Ok(objects)
 }

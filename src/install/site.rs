@@ -3,14 +3,14 @@
 use serde_json::Value;
 
 use crate::client::access::Access;
-use crate::client::objects::{Objects, reference};
+use crate::client::objects::{Objects, describe, reference};
 
 pub const NAME: &str = "fleet-metrics";
 /// Marks what `enable` made. Its value is the installation's namespace.
 pub const OWNER_LABEL: &str = "fleet-metrics/installed-for";
 
 /// The kinds that `enable` makes, in the order in which they are removed. Namespaces are not among
-/// them: they stay, since other things may have been put there.
+/// them, since other things may have been put there.
 const KINDS: [(&str, &str, Place); 10] = [
     ("apiregistration.k8s.io/v1", "APIService", Place::Anywhere),
     ("apps/v1", "Deployment", Place::OwnNamespace),
@@ -51,6 +51,16 @@ impl Site {
             (Some((control_plane, _)), Side::ControlPlane) => control_plane,
             _ => &self.host,
         }
+    }
+
+    /// The object, and which cluster it is in if there are two.
+    pub fn describe(&self, side: Side, object: &Value) -> String {
+        let place: &str = match (&self.separate, side) {
+            (None, _) => "",
+            (_, Side::Host) => " on the host",
+            (_, Side::ControlPlane) => " on the control plane",
+        };
+        format!("{}{place}", describe(object))
     }
 
     pub(super) fn reference(&self, api_version: &str, kind: &str, name: &str) -> Value {

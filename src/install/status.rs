@@ -44,6 +44,11 @@ pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Finding>>> {
         }
     }
     let Some(deployment) = deployment else {
+        let service: Option<Value> = site.host.get(&site.reference("v1", "Service", NAME)).await?;
+        ensure!(
+            service.is_none_or(|it| it["spec"]["type"] != "ExternalName"),
+            "this is the control plane, and the pods run in its host; pass the host's as --kubeconfig, and this one as --karmada-kubeconfig"
+        );
         add(
             "APIServices are registered, but the Deployment is missing".to_owned(),
             "run `fleet-metrics enable` or `fleet-metrics disable`",

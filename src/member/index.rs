@@ -326,7 +326,11 @@ impl Index {
         found: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> bool {
         let (state, namespace) = (self.state.read(), query.namespace.as_deref());
-        let known = found.filter(|(space, name)| state.objects.labels(space, name).is_some());
+        let own: Option<&Namespace> = namespace.and_then(|name| state.objects.namespaces.get(name));
+        let known = found.filter(|(space, name)| match own {
+            Some(own) => own.objects.contains_key(*name),
+            None => state.objects.labels(space, name).is_some(),
+        });
         state.coverage(namespace) == Coverage::Live
             && known.count() >= state.objects.count(namespace, &query.pick)
     }

@@ -31,6 +31,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Whether it has nothing to say until it has been asked for a while.
+    fn needs_warm_up(&self) -> bool {
+        false
+    }
+
     /// What is wrong with it, if that is known without a query.
     fn problem(&self) -> Option<Failure> {
         None

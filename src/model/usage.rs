@@ -13,7 +13,7 @@ use super::protobuf::{Append, Field, Fields};
 use super::query::{Kind, Pick};
 
 /// Samples sorted by namespace and name.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct UsageSet {
     rows: Vec<Row>,
     /// Where each is in `namespace_names`, and its rows.
@@ -155,7 +155,7 @@ impl UsageSetBuilder {
     }
 
     pub fn finish(self) -> UsageSet {
-        let mut set: UsageSet = self.set;
+        let set: UsageSet = self.set;
         if self.is_shuffled {
             let mut order: Vec<u32> = (0..set.count() as u32).collect();
             order.sort_by_key(|position| set.key_at(*position));
@@ -164,11 +164,8 @@ impl UsageSetBuilder {
             order.into_iter().for_each(|position| sorted.push(set.sample(position)));
             return sorted.finish();
         }
-        set.rows.shrink_to_fit();
-        set.label_sets.shrink_to_fit();
-        set.names.shrink_to_fit();
-        set.bodies.shrink_to_fit();
-        set
+        // A copy fits exactly, while the allocator leaves a shrunk block up to twice too large.
+        set.clone()
     }
 }
 

@@ -83,6 +83,12 @@ impl Source for Adapter {
         self.stand_in.iter().for_each(|source| source.visit_metrics(visit));
     }
 
+    fn needs_warm_up(&self) -> bool {
+        // Only a query shows whether the API is our own, and so whether the stand-in is used.
+        self.stand_in.as_ref().is_some_and(|source| source.needs_warm_up())
+            && (self.bypass.is_used() || self.connection.context.health.report().data_age.is_none())
+    }
+
     fn metrics_digest(&self) -> u64 {
         self.offer.digest ^ self.stand_in.as_ref().map_or(0, |source| source.metrics_digest())
     }

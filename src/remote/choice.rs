@@ -19,6 +19,8 @@ pub struct SourceOptions {
     /// `None` without a control plane.
     pub metrics_server: Option<Arc<MetricsServer>>,
     pub accepts_agents: bool,
+    /// Whether kubelets are scraped before the server turns ready.
+    pub warms_up: bool,
 }
 
 /// The sources that a member could use, with what they keep from one choice to the next.

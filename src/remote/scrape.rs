@@ -1,6 +1,6 @@
 //! Sources for a member that has no metrics API: its kubelets and pods, scraped through its API server.
 
-mod endpoint;
+pub mod endpoint;
 mod facts;
 pub mod families;
 pub mod kubelet;

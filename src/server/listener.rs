@@ -126,3 +126,29 @@ impl Listener {
                 .await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_closed_a_while_after_its_last_request() {
+        let listener = Listener {
+            router: Router::new(),
+            tls: None,
+            max_streams: 1,
+            closing: Default::default(),
+        };
+        let ((mut client, server), began) = (tokio::io::duplex(4096), Instant::now());
+        tokio::spawn(async move { listener.converse(server, Peer::default()).await });
+        for pause in [0, 90] {
+            tokio::time::sleep(Duration::from_secs(pause)).await;
+            client.write_all(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n").await.unwrap();
+        }
+        let mut answers = String::new();
+        client.read_to_string(&mut answers).await.unwrap();
+        assert_eq!((answers.matches("HTTP/1.1 404").count(), began.elapsed().as_secs()), (2, 190));
+    }
+}

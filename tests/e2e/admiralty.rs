@@ -60,7 +60,7 @@ async fn the_stock_autoscaler_scales_on_delegates() {
     local.put_pod("shop", "web-3-klmno", Workload::new(&labels, 120, 1));
     source.apply(running_pod("shop", "web-plain", json!({"app": "web"}))).await;
     local.put_pod("shop", "web-plain", Workload::new(&[("app", "web")], 180, 1));
-    local.token = source.admin.access.token.clone();
+    local.token = Some(String::new());
     let (east, west, metrics_server) =
         (simulate("east", east), simulate("west", west), simulate("metrics-server", local));
 
@@ -79,7 +79,7 @@ async fn the_stock_autoscaler_scales_on_delegates() {
     let spec: Value = json!({"type": "ExternalName", "externalName": "localhost", "ports": [{"port": metrics_server.address.port()}]});
     source.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "kube-system", "name": "metrics-server"}, "spec": spec})).await;
 
-    let server = Server::behind(
+    let server = Server::with_shipped_rights(
         &source,
         "--inventory=admiralty --max-age=1s --max-stale=0 --metrics-server-insecure-tls",
     )
@@ -134,6 +134,13 @@ async fn the_stock_autoscaler_scales_on_delegates() {
     warns(&server, "Secret shop/both does not exist").await;
     east.fail(Fault::Status(403), Reach::Metrics);
     warns(&server, "member shop_east left out: HTTP 403 Forbidden; its credentials lack the role in manifests/member").await;
-    warns(&Server::behind(&source, "--inventory=admiralty").await, "--metrics-server-ca-file")
-        .await;
+    warns(
+        &Server::with_shipped_rights(&source, "--inventory=admiralty").await,
+        "--metrics-server-ca-file",
+    )
+    .await;
+    let ca: String = source.folder.write("metrics-server.crt", &metrics_server.ca);
+    let flags: String = format!("--inventory=admiralty --metrics-server-ca-file={ca}");
+    // Its authority is now trusted, so that only its name is found wrong.
+    warns(&Server::with_shipped_rights(&source, &flags).await, "not valid for name").await;
 }

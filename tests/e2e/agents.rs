@@ -38,11 +38,10 @@ async fn a_real_member_with_no_address_counts_in_every_replica() {
     control_plane.define("cluster.karmada.io/v1alpha1", "Cluster", "Cluster").await;
     control_plane.add_namespace("karmada-cluster").await;
     control_plane.add_namespace("shop").await;
-    control_plane.kubectl("apply -f manifests/optional/agents.yaml").await.unwrap();
     let near = simulate("near", shop("near", 60));
     control_plane.join("near", &near.access()).await;
     control_plane.join_pulling("far").await;
-    let first = Server::behind(&control_plane, FLAGS).await;
+    let first = Server::with_shipped_rights(&control_plane, FLAGS).await;
     let service = Balancer::start(&[first.port]).await;
     control_plane.aggregate(&KARMADA_APIS, service.port, Some(&control_plane.ca.certificate)).await;
     let lacking: String = standing(&first, "far").await;
@@ -76,7 +75,7 @@ async fn a_real_member_with_no_address_counts_in_every_replica() {
         assert_eq!(caller.get(WEB_PODS).await.code, 403, "being an agent gives no right to read");
     }
 
-    let second = Server::behind(&control_plane, FLAGS).await;
+    let second = Server::with_shipped_rights(&control_plane, FLAGS).await;
     assert_eq!(second.brief(WEB_HITS).await, "503", "an agent may still be on its way");
     service.send_to(&[first.port, second.port]);
     second.settles(WEB_PODS, pods).await;

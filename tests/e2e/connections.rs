@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::harness::balancer::Balancer;
 use crate::harness::cluster::{Cluster, real_cluster_turn};
 use crate::harness::process::{BINARY, Folder, run};
 use crate::harness::server::Server;
@@ -237,4 +238,36 @@ async fn the_proxy_variables_apply_where_a_cluster_names_no_proxy() {
     top.env("HTTPS_PROXY", format!("127.0.0.1:{port}")).env("NO_PROXY", ".a.invalid");
     assert!(run(&mut top).await.unwrap().contains("node-a"));
     assert!(heard.lock().starts_with("CONNECT a.invalid:6443"), "{}", heard.lock());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pings_find_a_dead_connection_so_that_a_new_one_is_made() {
+    let (member, folder) = (simulate("a", shop("a", 60)), Folder::default());
+    let way = Balancer::start(&[member.address.port()]).await;
+    let access = Access { server: format!("https://127.0.0.1:{}", way.port), ..member.access() };
+    folder.write("members", fleet_metrics::client::kubeconfig::render([("a", &access)]));
+    let server =
+        Server::standalone_in(folder, "--max-age=0 --max-stale=0 --member-timeout=1s").await;
+    server.settles(WEB_HITS, "web=60").await;
+    way.mute();
+    server.settles(WEB_HITS, "503").await;
+    // The far end's system still takes every byte, so TCP would never give up.
+    server.settles(WEB_HITS, "web=60").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_plugins_client_certificate_is_presented() {
+    let _turn = real_cluster_turn().await;
+    let (cluster, folder) = (Cluster::start().await, Folder::default());
+    let identity = cluster.ca.client("plugin", Some("system:masters"), YEAR).unwrap();
+    let status: Value =
+        json!({"clientCertificateData": identity.certificate, "clientKeyData": identity.key});
+    let exec = fleet_metrics::client::access::ExecPlugin {
+        api_version: "client.authentication.k8s.io/v1".to_owned(),
+        command: "cat".to_owned(),
+        args: vec![folder.write("credential", json!({"status": status}).to_string())],
+        ..Default::default()
+    };
+    let access = Access { token: None, exec: Some(exec), ..cluster.admin.access.clone() };
+    assert_eq!(crate::harness::http::Caller::new(access).get("/api/v1/secrets").await.code, 200);
 }

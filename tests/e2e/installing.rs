@@ -3,7 +3,8 @@
 use std::process::Command;
 use std::time::Duration;
 
-use fleet_metrics::client::kubeconfig::decode_base64;
+use fleet_metrics::client::access::Access;
+use fleet_metrics::client::kubeconfig::{self, decode_base64};
 use fleet_metrics::pki::{Authority, YEAR};
 use serde_json::{Value, json};
 
@@ -70,6 +71,11 @@ async fn run_pod(host: &Cluster, network: &Network, folder: &Folder) -> Process 
     pod
 }
 
+async fn is_kept_from_members(control_plane: &Cluster) -> Value {
+    let namespace: Value = control_plane.admin.get("/api/v1/namespaces/metering").await.json();
+    namespace["metadata"]["labels"]["namespace.karmada.io/skip-auto-propagation"].clone()
+}
+
 async fn report_ready(host: &Cluster, ready: u32) {
     let status: Value = json!({"observedGeneration": 99, "replicas": 2, "updatedReplicas": 2, "readyReplicas": ready});
     host.patch(&format!("{DEPLOYMENT}/status"), json!({"status": status})).await;
@@ -83,9 +89,15 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
     let (host, control_plane) = tokio::join!(Cluster::start(), Cluster::start_with(&network.flag));
     let _tokens = control_plane.start_controllers("serviceaccount-token");
     control_plane.define("cluster.karmada.io/v1alpha1", "Cluster", "Cluster").await;
+    let nowhere = Access { server: "https://127.0.0.1:1".to_owned(), ..Access::default() };
+    let contexts = [
+        ("current", &nowhere),
+        ("host", &host.admin.access),
+        ("karmada", &control_plane.admin.access),
+    ];
     let site: String = format!(
-        "--kubeconfig={} --karmada-kubeconfig={} -n metering",
-        host.kubeconfig, control_plane.kubeconfig
+        "--kubeconfig={} --context=host --karmada-context=karmada -n metering",
+        files.write("contexts", kubeconfig::render(contexts))
     );
     let config: String = files
         .write("rules.yaml", "apiVersion: fleet-metrics/v1\nrules: [{metric: hits, merge: max}]");
@@ -127,7 +139,12 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
         enable("--replace --external-metrics --metrics-v1"),
         run_pod(&host, &network, &pod_files)
     );
+    says(enabled.clone(), 0, "applied Service metering/fleet-metrics on the host");
+    says(enabled.clone(), 0, "applied Service metering/fleet-metrics on the control plane");
     says(enabled, 0, "enabled");
+    let half: String = format!("status -n metering --kubeconfig={}", control_plane.kubeconfig);
+    says(fleet_metrics(&half).await, 4, "pass the host's as --kubeconfig");
+    assert_eq!(is_kept_from_members(&control_plane).await, "true");
     assert_eq!(status().await, (0, "enabled".to_owned()));
     control_plane
         .grant(
@@ -227,6 +244,11 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
         "{printed}"
     );
     assert_eq!(api_service("v1beta1.metrics.k8s.io").await.json()["spec"], original);
+    assert!(
+        printed.contains("kept Namespace metering on the host: it also holds Secret/unrelated")
+            && printed.contains("deleted Namespace metering on the control plane"),
+        "{printed}"
+    );
     assert_eq!(
         host.kubectl("get secrets,services,deployments,pdb -n metering -o name").await.unwrap(),
         "secret/unrelated"
@@ -255,4 +277,71 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
     );
     drop(control_plane);
     says(status().await, 4, "unknown");
+}
+
+/// Writes the stored objects as the first release's `enable` did, with new Secrets for the pods.
+async fn install_first_release(host: &Cluster, control_plane: &Cluster) {
+    for part in include_str!("../released/227d9fb.yaml").split("---\n# On the ").skip(1) {
+        let cluster: &Cluster = if part.starts_with("host") { host } else { control_plane };
+        let path: String = cluster.folder.write("object.yaml", part.split_once('\n').unwrap().1);
+        let is_created: bool = ["Namespace", "APIService"]
+            .iter()
+            .any(|kind| part.contains(&format!("\nkind: {kind}\n")));
+        let verb: &str = if is_created { "create" } else { "apply --server-side" };
+        cluster.kubectl(&format!("{verb} --field-manager=fleet-metrics -f {path}")).await.unwrap();
+    }
+    let authority = Authority::new("first").unwrap();
+    let identity = authority.serving(&["fleet-metrics.metering.svc"], YEAR).unwrap();
+    let tls: Value = json!({"tls.crt": identity.certificate, "tls.key": identity.key, "ca.crt": authority.certificate});
+    for (name, kind, data) in [("tls", "kubernetes.io/tls", tls), ("files", "Opaque", json!({}))] {
+        let metadata: Value = json!({"namespace": "metering", "name": format!("fleet-metrics-{name}"), "labels": {"fleet-metrics/installed-for": "metering"}});
+        host.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": kind, "stringData": data})).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_the_first_release_installed_is_upgraded_and_removed() {
+    let _turn = real_cluster_turn().await;
+    let (host, control_plane) = tokio::join!(Cluster::start(), Cluster::start());
+    let _controllers =
+        [&host, &control_plane].map(|it| it.start_controllers("serviceaccount-token,namespace"));
+    let site: String = format!(
+        "--kubeconfig={} --karmada-kubeconfig={} -n metering",
+        host.kubeconfig, control_plane.kubeconfig
+    );
+    for is_upgraded in [false, true] {
+        install_first_release(&host, &control_plane).await;
+        if is_upgraded {
+            let certificate = async || host.admin.get(TLS_SECRET).await.json()["data"].clone();
+            let before: Value = certificate().await;
+            let (code, printed) =
+                fleet_metrics(&format!("enable {site} --wait=false --agents --memory=1Gi")).await;
+            assert_eq!((code, certificate().await), (0, before), "{printed}");
+            let pod: String = host.admin.get(DEPLOYMENT).await.text();
+            assert!(
+                pod.contains("--accept-agents") && pod.contains(r#""limits":{"memory":"1Gi"}"#),
+                "{pod}"
+            );
+            assert_eq!(is_kept_from_members(&control_plane).await, "true");
+            assert!(!fleet_metrics(&format!("status {site}")).await.1.contains("may not"));
+        }
+        let (code, printed) = fleet_metrics(&format!("disable --force {site}")).await;
+        assert_eq!(code, 0, "{printed}");
+        for cluster in [&host, &control_plane] {
+            eventually(&printed, 404, async || {
+                cluster.admin.get("/api/v1/namespaces/metering").await.code
+            })
+            .await;
+            let left = cluster
+                .kubectl("get clusterroles,clusterrolebindings,roles,rolebindings,apiservices -A")
+                .await;
+            assert!(!left.unwrap().contains("fleet-metrics"));
+        }
+        // The inventory's namespace is Karmada's own, and stays.
+        control_plane.delete("/api/v1/namespaces/karmada-cluster").await;
+        eventually("it goes", 404, async || {
+            control_plane.admin.get("/api/v1/namespaces/karmada-cluster").await.code
+        })
+        .await;
+    }
 }

@@ -34,7 +34,8 @@ async fn warns(server: &Server, text: &str) {
 async fn cluster_api_clusters_appear_rotate_and_leave() {
     let _turn = real_cluster_turn().await;
     let (control_plane, [a, b]) = (Cluster::start().await, pair());
-    let server = Server::behind(&control_plane, "--inventory=cluster-api --max-age=10m").await;
+    let server =
+        Server::with_shipped_rights(&control_plane, "--inventory=cluster-api --max-age=10m").await;
     let absent = server.get(WEB_PODS).await;
     assert!(
         absent.code == 503
@@ -116,9 +117,11 @@ externalClustersConfig:
         control_plane.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"extendedSpec": text}})).await;
     };
     edit(spec).await;
-    let server =
-        Server::behind(&control_plane, "--inventory=config-map --inventory-config-map=default/cis")
-            .await;
+    let server = Server::with_shipped_rights(
+        &control_plane,
+        "--inventory=config-map --inventory-config-map=default/cis",
+    )
+    .await;
     assert!(
         members[2].take_log().iter().all(|path| !path.contains("/pods")),
         "nothing is watched before it is asked about"
@@ -221,7 +224,7 @@ async fn several_inventories_count_each_cluster_once() {
     let flags: String = format!(
         "--inventory=karmada,argocd,cluster-profile,cluster-api --clusterprofile-provider-file={provider_file} --max-age=0"
     );
-    let server = Server::behind(&control_plane, &flags).await;
+    let server = Server::with_shipped_rights(&control_plane, &flags).await;
     assert_eq!(server.brief(WEB_HITS).await, "web=106");
     assert_eq!(
         server.brief(&format!("{METRICS}/pods?labelSelector=app!%3Ddb")).await,
@@ -261,4 +264,51 @@ async fn several_inventories_count_each_cluster_once() {
     )
     .await;
     warns(&server, "--allow-exec-command").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn plugins_get_the_variables_that_their_policy_allows() {
+    let _turn = real_cluster_turn().await;
+    let (control_plane, folder) = (Cluster::start().await, Folder::default());
+    control_plane.define("multicluster.x-k8s.io/v1alpha1", "ClusterProfile", "Namespaced").await;
+    control_plane.define("cluster.x-k8s.io/v1beta1", "Cluster", "Namespaced").await;
+    control_plane.add_namespace("argocd").await;
+    let script: String =
+        folder.write("plugin", r#"echo "{\"status\": {\"token\": \"$SHARED.$ADDED\"}}""#);
+    let api_version: &str = "client.authentication.k8s.io/v1";
+    let demanding = |name: &str, token: &str, load: u64| {
+        let mut world = shop(name, load);
+        world.token = Some(token.to_owned());
+        simulate(name, world)
+    };
+    let (mut providers, mut members): (Vec<Value>, Vec<SimMember>) = Default::default();
+    for (policy, token, load) in [
+        ("Ignore", "file.", 1),
+        ("AppendIfNotExists", "file.profile", 2),
+        ("Replace", "profile.profile", 4),
+    ] {
+        let (name, member) = (policy.to_lowercase(), demanding(policy, token, load));
+        let exec: Value = json!({"apiVersion": api_version, "command": "sh", "args": [script], "env": [{"name": "SHARED", "value": "file"}]});
+        providers
+            .push(json!({"name": name, "execConfig": exec, "profileSourcedEnvVarsPolicy": policy}));
+        let extensions: Value = json!([{"name": "clusterprofiles.multicluster.x-k8s.io/exec/additional-envs", "extension": {"SHARED": "profile", "ADDED": "profile"}}]);
+        let cluster: Value = json!({"server": member.access().server, "certificate-authority-data": BASE64_STANDARD.encode(&member.ca), "extensions": extensions});
+        control_plane.apply(json!({
+            "apiVersion": "multicluster.x-k8s.io/v1alpha1", "kind": "ClusterProfile", "metadata": {"namespace": "default", "name": name},
+            "status": {"conditions": [{"type": "ControlPlaneHealthy", "status": "True"}], "accessProviders": [{"name": name, "cluster": cluster}]},
+        })).await;
+        members.push(member);
+    }
+    let (by_argocd, by_cluster_api) =
+        (demanding("argocd", "secret.", 8), demanding("capi", "plain", 16));
+    let mut config: Value = argocd_config(&by_argocd);
+    config["bearerToken"].take();
+    config["execProviderConfig"] = json!({"apiVersion": api_version, "command": "sh", "args": [script], "env": {"SHARED": "secret"}});
+    add_argocd_cluster(&control_plane, "exec", &by_argocd.access().server, config, json!({})).await;
+    provision(&control_plane, "v1beta1", ["default", "capi"], &by_cluster_api.access()).await;
+    let flags: String = format!(
+        "--inventory=cluster-profile,argocd,cluster-api --allow-exec-command=sh --allow-exec-env=SHARED --clusterprofile-provider-file={}",
+        folder.write("providers", json!({"providers": providers}).to_string())
+    );
+    Server::with_shipped_rights(&control_plane, &flags).await.settles(WEB_HITS, "web=31").await;
 }

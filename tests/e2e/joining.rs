@@ -28,7 +28,7 @@ async fn clusters_are_joined_once_and_unjoined_when_deleted() {
         "--inventory=cluster-api --cluster-api-join --cluster-api-kubeconfig={}",
         workload.kubeconfig
     );
-    let first = Server::behind(&control_plane, &flags).await;
+    let first = Server::with_shipped_rights(&control_plane, &flags).await;
     first.process.logs("Cluster taken exists and was not created for this cluster").await;
     first.process.logs("Karmada allows only names").await;
     assert_eq!(
@@ -43,7 +43,7 @@ async fn clusters_are_joined_once_and_unjoined_when_deleted() {
         workload.admin.get(&format!("{SECRETS}/karmada-edge")).await.code
     })
     .await;
-    let second = Server::behind(&control_plane, &flags).await;
+    let second = Server::with_shipped_rights(&control_plane, &flags).await;
     assert!(!second.process.log().contains(LEADING));
     drop(first);
     let _tokens = workload.start_controllers("serviceaccount-token");
@@ -75,7 +75,7 @@ async fn clusters_are_joined_once_and_unjoined_when_deleted() {
     // A crash before the last steps would have left this. The Lease is freed to save the wait.
     let restart = async || {
         control_plane.delete("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/fleet-metrics-cluster-api-join").await;
-        Server::behind(&control_plane, &flags).await
+        Server::with_shipped_rights(&control_plane, &flags).await
     };
     restart().await.process.logs(r#""joined""#).await;
     assert_eq!(read(format!("{CLUSTERS}/edge")).await, cluster, "a second join changes nothing");

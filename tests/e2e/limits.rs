@@ -1,5 +1,6 @@
 //! The front end's limits, and its shutdown.
 
+use std::process::Command;
 use std::sync::Arc;
 
 use fleet_metrics::client::tls::{PROVIDER, roots};
@@ -9,6 +10,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use crate::harness::process::{BINARY, Process, run, tool};
 use crate::harness::server::Server;
 use crate::harness::{METRICS, WEB_HITS, WEB_PODS, eventually, pair};
 
@@ -100,5 +102,30 @@ async fn tls_flags_limit_what_a_client_can_negotiate() {
                 .map(|suite| suite.suite()),
             expected
         );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_port_is_shared_and_curves_are_limited_only_when_asked() {
+    let members = pair();
+    let first =
+        Server::standalone(&members, "--tls-curve-preferences=24 --permit-port-sharing").await;
+    for (group, is_agreed) in [("P-384", true), ("X25519", false)] {
+        let mut openssl = Command::new(tool("openssl"));
+        openssl.args([
+            "s_client",
+            "-groups",
+            group,
+            "-connect",
+            &format!("127.0.0.1:{}", first.port),
+        ]);
+        assert_eq!(run(&mut openssl).await.is_ok(), is_agreed, "{group}");
+    }
+    for (flag, outcome) in
+        [("--permit-port-sharing=false", "cannot listen"), ("--permit-port-sharing", "Ctrl-C")]
+    {
+        let mut second = Command::new(BINARY);
+        second.current_dir(first.folder.path("")).args(["--member-kubeconfig=members", flag]);
+        Process::start(second.arg(format!("--secure-port={}", first.port))).logs(outcome).await;
     }
 }

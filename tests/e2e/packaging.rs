@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use fleet_metrics::client::kubeconfig;
 use serde_json::{Value, json};
 
 use crate::harness::cluster::{Cluster, real_cluster_turn};
@@ -71,6 +72,95 @@ fn the_chart_and_enable_equal_the_manifests() {
     }
 }
 
+#[test]
+fn the_charts_parts_equal_what_enable_and_agent_print() {
+    let chart = |namespace: &str, values: &str| {
+        objects(
+            tool("helm"),
+            &format!("template charts/fleet-metrics -n {namespace} --set {values}"),
+        )
+    };
+    let mut both: Vec<Value> = [
+        chart("other", "part=host,acceptAgents=true,controlPlane.server=x,controlPlane.token=YQ==,controlPlane.caBundle=YQ=="),
+        chart("other", "part=control-plane,acceptAgents=true,host.caBundle=YQ==,host.clusterDomain=corp"),
+    ]
+    .concat();
+    let mut by_enable: Vec<Value> = objects(
+        BINARY,
+        "enable --dry-run -n other --karmada-kubeconfig=x --agents --host-cluster-domain=corp",
+    );
+    [&mut both, &mut by_enable].into_iter().for_each(|all| {
+        all.sort_by_key(|it| {
+            json!([
+                it["kind"],
+                it["metadata"]["namespace"],
+                it["metadata"]["name"],
+                it["spec"]["type"]
+            ])
+            .to_string()
+        })
+    });
+    let files = both.iter().find_map(|object| object["stringData"]["kubeconfig"].as_str()).unwrap();
+    let config = kubeconfig::parse(files.as_bytes()).unwrap();
+    assert_eq!(
+        kubeconfig::resolve(&config, None, &mut Default::default()).unwrap().token.unwrap(),
+        "a"
+    );
+    assert_eq!(comparable(both), comparable(by_enable));
+    assert!(
+        chart("other", "part=control-plane").iter().all(|object| object["kind"] != "APIService")
+    );
+
+    let values: &str = "part=agent,agent.clusterName=far,agent.allowNodeProxy=true,agent.allowPodProxy=true,agent.allowServiceProxy={m/p:90}";
+    let flags: &str =
+        "--cluster-name=far --allow-node-proxy --allow-pod-proxy --allow-service-proxy=m/p:90";
+    assert_eq!(
+        chart("fleet-metrics-agent", values),
+        objects(BINARY, &format!("agent --dry-run {flags}"))
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_chart_takes_an_operators_values_and_refuses_misspelt_ones() {
+    let values: &str = "resources.limits.memory=1Gi,tolerations[0].key=a,nodeSelector.b=c,imagePullSecrets[0].name=d,\
+        podAnnotations.e=f,priorityClassName=g,serviceMonitor.enabled=true,serviceMonitor.labels.h=i";
+    for part in ["all", "agent"] {
+        let all = objects(
+            tool("helm"),
+            &format!("template charts/fleet-metrics --set part={part},{values}"),
+        );
+        let of_kind = |kind: &str| all.iter().find(|object| object["kind"] == kind);
+        let pod: &Value = &of_kind("Deployment").unwrap()["spec"]["template"];
+        let found = [
+            "containers/0/resources/limits/memory",
+            "tolerations/0/key",
+            "nodeSelector/b",
+            "imagePullSecrets/0/name",
+            "priorityClassName",
+        ]
+        .map(|path| pod.pointer(&format!("/spec/{path}")).unwrap().as_str().unwrap());
+        assert_eq!(
+            (found, &pod["metadata"]["annotations"]),
+            (["1Gi", "a", "c", "d", "g"], &json!({"e": "f"}))
+        );
+        let monitor = of_kind("ServiceMonitor")
+            .map(|it| json!([it["metadata"]["labels"], it["spec"]["endpoints"][0]["port"]]));
+        assert_eq!(monitor, (part == "all").then(|| json!([{"h": "i"}, "metrics"])));
+    }
+    for (value, cause) in
+        [("replica=2", "replica"), ("inventory={karmda}", "inventory"), ("part=host", "is needed")]
+    {
+        let refusal = run(Command::new(tool("helm")).args([
+            "template",
+            "charts/fleet-metrics",
+            "--set",
+            value,
+        ]))
+        .await;
+        assert!(refusal.unwrap_err().contains(cause), "{value}");
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_real_api_server_accepts_the_manifests_under_the_restricted_policy() {
     let _turn = real_cluster_turn().await;
@@ -83,6 +173,12 @@ async fn a_real_api_server_accepts_the_manifests_under_the_restricted_policy() {
             && !printed.contains("PodSecurity"),
         "{printed}"
     );
+    let agent: String = run(Command::new(BINARY).args(["agent", "--dry-run"])).await.unwrap();
+    let agent: String = cluster.folder.write(
+        "agent.yaml",
+        agent.replace("namespace: fleet-metrics-agent", "namespace: fleet-metrics"),
+    );
+    assert!(!cluster.kubectl(&format!("apply -f {agent}")).await.unwrap().contains("PodSecurity"));
     cluster.kubectl("apply -f manifests/member").await.unwrap();
 }
 

@@ -336,3 +336,20 @@ async fn pods_that_redirect_vanish_behind_a_sidecar_or_flip_give_no_wrong_number
     says(&rate, "MetricValueList").await;
     assert!(server.get(&rate).await.numbers()[0] < 100.0);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replica_that_warms_up_has_rates_when_it_turns_ready() {
+    let mut world = fleet_metrics::sim::world::World::default();
+    world.apis.clear();
+    let workload = || fleet_metrics::sim::world::Workload::new(&[("app", "web")], 100, 64);
+    world.put_node("node", workload());
+    world.put_pod("shop", "web", workload().on("node"));
+    let member = crate::harness::simulate("bare", world);
+    let flags: &str = "--scrape-kubelets --scrape-interval=2s --max-age=0 --warm-up";
+    let server = Server::standalone(std::slice::from_ref(&member), flags).await;
+    let first = server.get(crate::harness::WEB_PODS).await;
+    assert!(
+        first.code == 200 && first.warnings().is_empty() && first.numbers().len() == 1,
+        "{first:?}"
+    );
+}

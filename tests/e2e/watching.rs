@@ -92,3 +92,20 @@ async fn a_busy_server_is_listed_once() {
     };
     tokio::join!(late_watch, throttled_page, outlasted_history, expired_pages);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_list_that_is_slow_but_not_silent_is_reported_and_goes_on() {
+    let mut world = crate::harness::shop("a", 60);
+    (0..2_100).for_each(|pod| world.put_pod("bulk", &format!("p{pod}"), Default::default()));
+    let member = crate::harness::simulate("a", world);
+    // Each of the four later pages comes well within the limit on silence.
+    member.fail(Fault::Queued(std::time::Duration::from_secs(9)), Reach::Containing("continue="));
+    let server = Server::standalone(std::slice::from_ref(&member), "").await;
+    server.process.logs("member is failing").await;
+    let path: String = format!("{}/clusters", crate::harness::METRICS);
+    eventually("the list ends", 2_102, async || {
+        server.get(&path).await.json()["items"][0]["pods"].clone()
+    })
+    .await;
+    assert_eq!(member.take_log().iter().filter(|path| path.contains("/pods?limit=")).count(), 5);
+}

@@ -48,6 +48,10 @@ impl Bypass {
         found.filter(|(_, found_at)| found_at.elapsed() < LIFETIME).map(|(client, _)| client)
     }
 
+    pub fn is_used(&self) -> bool {
+        self.found.lock().is_some()
+    }
+
     pub fn forget(&self) {
         self.found.lock().take();
     }

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,6 +14,7 @@ use crate::client::reply::{Limits, Reply};
 use crate::member::budget::Priority;
 use crate::member::context::Settings;
 use crate::model::failure::Failure;
+use crate::model::memory::Charge;
 use crate::model::readings::Gap;
 use crate::pacing::jittered;
 use crate::remote::connection::Connection;
@@ -24,7 +24,6 @@ const LIMITS: Limits =
 const ACCEPT: &str = "text/plain;version=0.0.4,application/openmetrics-text;q=0.5,*/*;q=0.1";
 const MAX_REDIRECTS: usize = 3;
 const MAX_TARGETS: usize = 10_000;
-const MAX_BYTES: usize = 256 << 20;
 /// Scrapes at once in one member: of healthy targets, and of those that failed last time. Apart,
 /// so that hung targets cannot hold up the rest.
 const CONCURRENCY: [usize; 2] = [32, 8];
@@ -48,15 +47,6 @@ pub struct Snapshot<T> {
     /// In Unix seconds.
     pub timestamp: i64,
     _charge: Charge,
-}
-
-/// Counts against a member's memory until it is dropped.
-struct Charge(Arc<AtomicUsize>, usize);
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Ordering::Relaxed);
-    }
 }
 
 /// The last good scrapes, newest first, and how the last attempt failed if it did.
@@ -134,7 +124,6 @@ pub struct Targets<T> {
     parse: Parser<T>,
     targets: Mutex<HashMap<Key, Arc<Target<T>>>>,
     turns: [Semaphore; 2],
-    bytes: Arc<AtomicUsize>,
 }
 
 impl<T: Scraped> Targets<T> {
@@ -145,7 +134,6 @@ impl<T: Scraped> Targets<T> {
             parse,
             targets: Mutex::default(),
             turns: CONCURRENCY.map(Semaphore::new),
-            bytes: Arc::default(),
         })
     }
 
@@ -257,10 +245,60 @@ impl<T: Scraped> Targets<T> {
             Ok(content)
         };
         let content: T = reply.decode(parse).await?;
-        let charge = Charge(self.bytes.clone(), content.weight());
-        if self.bytes.fetch_add(charge.1, Ordering::Relaxed) + charge.1 > MAX_BYTES {
-            return Err(Failure::PastLimit("MiB of scraped series", MAX_BYTES >> 20));
-        }
+        let mut charge: Charge = self.connection.context.account.hold(0);
+        charge.grow(content.weight())?;
         Ok(Snapshot { content, at, timestamp: jiff::Timestamp::now().as_second(), _charge: charge })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::member::context::{Allotment, Context};
+    use crate::sim::{Fault, Reach, SimMember};
+
+    /// Weighs as much as it says.
+    struct Page(usize);
+
+    impl Scraped for Page {
+        const BASELINES: usize = 0;
+
+        fn weight(&self) -> usize {
+            self.0
+        }
+    }
+
+    fn targets_in(member: &SimMember, weight: usize) -> Arc<Targets<Page>> {
+        let settings =
+            Settings { qps: 0.0, member_timeout: Duration::from_secs(60), ..Settings::USUAL };
+        let context = Arc::new(Context::new("m", settings, &Allotment::new(64 << 20)));
+        let connection = Arc::new(Connection::new(context));
+        connection.set_access(Ok(&member.access()));
+        Targets::new(&connection, Duration::from_secs(60), Box::new(move |_| Ok(Page(weight))))
+    }
+
+    #[tokio::test]
+    async fn scrapes_are_bounded_in_number_at_once_and_in_memory() {
+        let member = SimMember::start("m", Default::default(), Duration::ZERO).unwrap();
+        let heavy = targets_in(&member, 3 << 20);
+        let mut kept: usize = 0;
+        for uid in 0..8 {
+            let target = heavy.want(&uid.to_string(), "/apis").ok().unwrap();
+            match target.scrapes(heavy.settings(), Instant::now()).await.gap {
+                Some(gap) => assert!(gap.cause.contains("--memory-limit"), "{gap:?}"),
+                None => kept += 1,
+            }
+        }
+        assert_eq!(kept, 5, "a third of the members' 48 MiB");
+
+        member.fail(Fault::Hang, Reach::Everything);
+        let (many, before) = (targets_in(&member, 0), member.traffic().requests);
+        let wanted = (0..=MAX_TARGETS).filter(|uid| many.want(&uid.to_string(), "/apis").is_ok());
+        assert_eq!(wanted.count(), MAX_TARGETS);
+        while member.traffic().requests - before < 32 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        assert_eq!(member.traffic().requests - before, 32);
     }
 }

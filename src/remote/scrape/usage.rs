@@ -39,6 +39,10 @@ impl Source for KubeletSource {
     }
 
     /// A wider fetch would scrape nodes that nobody asked about.
+    fn needs_warm_up(&self) -> bool {
+        true
+    }
+
     fn can_widen(&self) -> bool {
         false
     }

@@ -1,5 +1,6 @@
 //! Appends JSON text to a buffer, for the answers that are written thousands of times a second.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -53,10 +54,21 @@ impl AppendJson for Vec<u8> {
     }
 
     fn time(&mut self, seconds: Option<i64>) -> &mut Self {
-        match seconds.and_then(|seconds| jiff::Timestamp::from_second(seconds).ok()) {
-            Some(time) => self.printed(time),
-            None => self.raw("null"),
+        thread_local! {
+            /// The items of a list mostly have one time.
+            static LAST: RefCell<(Option<i64>, Vec<u8>)> = RefCell::new((None, b"null".to_vec()));
         }
+        LAST.with_borrow_mut(|(known, json)| {
+            if std::mem::replace(known, seconds) != seconds {
+                json.clear();
+                match seconds.and_then(|seconds| jiff::Timestamp::from_second(seconds).ok()) {
+                    Some(time) => json.printed(time),
+                    None => json.raw("null"),
+                };
+            }
+            self.extend_from_slice(json);
+        });
+        self
     }
 }
 

@@ -6,11 +6,12 @@ use fleet_metrics::client::access::Access;
 use fleet_metrics::client::kubeconfig;
 use fleet_metrics::pki::{Identity, YEAR};
 use fleet_metrics::sim::{self, SimMember};
+use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::eventually;
 use super::http::{Answer, Caller};
-use super::process::{BINARY, Folder, Process, free_port};
+use super::process::{BINARY, Folder, Process, free_port, run};
 
 /// The APIServices that Karmada's installers register.
 pub const KARMADA_APIS: [&str; 3] =
@@ -51,6 +52,29 @@ impl Server {
 
     pub async fn behind(control_plane: &Cluster, flags: &str) -> Self {
         Self::launch(BINARY, control_plane, &format!("{PATIENT} {flags}")).when_ready().await
+    }
+
+    /// With no right on the control plane but those that `enable` gives a server with these flags.
+    pub async fn with_shipped_rights(control_plane: &Cluster, flags: &str) -> Self {
+        let (inventory, others): (Vec<&str>, Vec<&str>) =
+            flags.split_whitespace().partition(|flag| flag.starts_with("--inventory="));
+        let mut preview = Command::new(BINARY);
+        preview.args(["enable", "--dry-run"]).args(inventory).arg("--").args(others);
+        let objects: Vec<Value> =
+            serde_saphyr::from_multiple(&run(&mut preview).await.unwrap()).unwrap();
+        let is_wanted =
+            |kind: &str| kind.contains("Role") || ["Namespace", "ServiceAccount"].contains(&kind);
+        for object in
+            objects.into_iter().filter(|it| is_wanted(it["kind"].as_str().unwrap_or_default()))
+        {
+            control_plane.apply(object).await;
+        }
+        let account = control_plane.service_account("fleet-metrics", "fleet-metrics").await;
+        let path: String =
+            control_plane.folder.write("own", kubeconfig::render([("own", &account.access)]));
+        let own = ["", "authentication-", "authorization-"]
+            .map(|kind| format!("--{kind}kubeconfig={path}"));
+        Self::behind(control_plane, &format!("{} {flags}", own.join(" "))).await
     }
 
     pub fn launch(binary: &str, control_plane: &Cluster, flags: &str) -> Self {

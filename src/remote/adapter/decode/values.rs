@@ -210,3 +210,68 @@ pub fn external(body: &[u8]) -> Result<Vec<ExternalValue>, Failure> {
     };
     items(body, "ExternalMetricValueList")?.into_iter().map(convert).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::protobuf::Append;
+
+    fn as_protobuf(version: &str, name: &str, value: &str) -> Vec<u8> {
+        let selector = |out: &mut Vec<u8>| {
+            out.entry_field(1, "verb", "get");
+            out.message_field(2, |it| {
+                ["code", "In", "200"]
+                    .into_iter()
+                    .zip(1..)
+                    .for_each(|(text, at)| it.bytes_field(at, text))
+            });
+        };
+        let (mut body, mut list) = (Vec::new(), Vec::new());
+        list.message_field(2, |item| {
+            item.message_field(1, |it| {
+                ["Pod", "shop", name, "", "/v1"]
+                    .into_iter()
+                    .zip(1..)
+                    .for_each(|(text, at)| it.bytes_field(at, text))
+            });
+            if version == "v1beta1" {
+                item.bytes_field(2, "qps");
+                item.message_field(6, selector);
+            } else {
+                item.message_field(2, |metric| {
+                    metric.bytes_field(1, "qps");
+                    metric.message_field(2, selector);
+                });
+            }
+            item.message_field(3, |time| time.number_field(1, 60));
+            item.number_field(4, 30);
+            item.message_field(5, |quantity| quantity.bytes_field(1, value));
+        });
+        body.envelope_head(
+            &format!("custom.metrics.k8s.io/{version}"),
+            "MetricValueList",
+            list.len(),
+        );
+        [body, list].concat()
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn protobuf_reads_as_json_does_and_is_refused_when_cut(
+            version in "v1beta[12]", name in "[a-z]{1,9}", value in "-?[0-9]{1,9}(m|Ki|)", cut in 1..90_usize,
+        ) {
+            let selector = serde_json::json!({"matchLabels": {"verb": "get"}, "matchExpressions": [{"key": "code", "operator": "In", "values": ["200"]}]});
+            let json = serde_json::json!({"kind": "MetricValueList", "items": [{
+                "describedObject": {"kind": "Pod", "namespace": "shop", "name": name, "apiVersion": "/v1"},
+                "metric": {"name": "qps", "selector": selector}, "timestamp": "1970-01-01T00:01:00Z", "windowSeconds": 30, "value": value,
+            }]});
+            let body = as_protobuf(&version, &name, &value);
+            prop_assert_eq!(format!("{:?}", custom_protobuf(&body).unwrap()), format!("{:?}", custom(json.to_string().as_bytes()).unwrap()));
+            prop_assert!(custom_protobuf(&body[..body.len() - cut]).is_err());
+        }
+    }
+}

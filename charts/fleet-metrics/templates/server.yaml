@@ -1,0 +1,91 @@
+{{- /* The objects come from manifests/, with the values applied. Helm makes no namespaces. */}}
+{{- $namespace := .Release.Namespace }}
+{{- $part := .Values.part }}
+{{- $hasPods := has $part (list "all" "host") }}
+{{- $paths := list }}
+{{- if $hasPods }}{{ $paths = append $paths "workload" }}{{ end }}
+{{- if has $part (list "all" "control-plane") }}
+  {{- $paths = append $paths "access" }}
+  {{- range .Values.inventory }}{{ $paths = append $paths (print "inventories/" .) }}{{ end }}
+  {{- if has "--cluster-api-join" .Values.args }}{{ $paths = append $paths "inventories/cluster-api-join" }}{{ end }}
+  {{- if .Values.acceptAgents }}{{ $paths = append $paths "optional/agents" }}{{ end }}
+  {{- if not $hasPods }}{{ $paths = append $paths "optional/separate-control-plane" }}{{ end }}
+  {{- if or $hasPods .Values.host.caBundle }}
+    {{- $paths = append $paths "api-services" }}
+    {{- if .Values.externalMetrics }}{{ $paths = append $paths "optional/external-metrics" }}{{ end }}
+    {{- if .Values.metricsV1 }}{{ $paths = append $paths "optional/metrics-v1" }}{{ end }}
+  {{- end }}
+{{- end }}
+
+{{- $files := deepCopy .Values.files }}
+{{- $args := list }}
+{{- if eq $part "host" }}
+  {{- $cluster := dict "server" (required "controlPlane.server is needed" .Values.controlPlane.server) "certificate-authority-data" (required "controlPlane.caBundle is needed" .Values.controlPlane.caBundle) }}
+  {{- $user := dict "token" (b64dec (required "controlPlane.token is needed" .Values.controlPlane.token)) }}
+  {{- $kubeconfig := dict "apiVersion" "v1" "kind" "Config" "current-context" "own" "contexts" (list (dict "name" "own" "context" (dict "cluster" "own" "user" "own"))) }}
+  {{- $_ := set (set $kubeconfig "clusters" (list (dict "name" "own" "cluster" $cluster))) "users" (list (dict "name" "own" "user" $user)) }}
+  {{- $_ = set $files "kubeconfig" (toJson $kubeconfig) }}
+  {{- $args = append $args "--kubeconfig=files/kubeconfig" }}
+{{- end }}
+{{- $args = append $args (print "--inventory=" (join "," .Values.inventory)) }}
+{{- if .Values.acceptAgents }}{{ $args = append $args "--accept-agents" }}{{ end }}
+{{- if has "config-map" .Values.inventory }}
+  {{- $args = append $args (print "--inventory-config-map=" (required "inventoryConfigMap is needed" .Values.inventoryConfigMap)) }}
+{{- end }}
+{{- if has "argocd" .Values.inventory }}{{ $args = append $args (print "--argocd-namespace=" .Values.argocdNamespace) }}{{ end }}
+{{- $homes := dict "fleet-metrics" $namespace "argocd" .Values.argocdNamespace "config-map-namespace" (first (splitList "/" .Values.inventoryConfigMap)) }}
+
+{{- $tls := dict }}
+{{- if and $hasPods .Values.generateCertificate }}
+  {{- $tls = (lookup "v1" "Secret" $namespace "fleet-metrics-tls").data }}
+  {{- if not $tls }}
+    {{- $ca := genCA "fleet-metrics-ca" 3650 }}
+    {{- $serving := genSignedCert "fleet-metrics" nil (list (printf "fleet-metrics.%s.svc" $namespace)) 3650 $ca }}
+    {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $serving.Cert) "tls.key" (b64enc $serving.Key) }}
+  {{- end }}
+---
+{{ toYaml (dict "apiVersion" "v1" "kind" "Secret" "type" "kubernetes.io/tls" "data" $tls "metadata" (dict "name" "fleet-metrics-tls" "namespace" $namespace)) }}
+{{- end }}
+{{- $caBundle := ternary (get $tls "ca.crt") .Values.host.caBundle $hasPods }}
+{{- if and $hasPods $files }}
+---
+{{ toYaml (dict "apiVersion" "v1" "kind" "Secret" "stringData" $files "metadata" (dict "name" "fleet-metrics-files" "namespace" $namespace)) }}
+{{- end }}
+{{- if and $hasPods .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{ toJson (dict "name" "fleet-metrics" "namespace" $namespace "labels" .Values.serviceMonitor.labels) }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: fleet-metrics}
+  endpoints:
+    - {port: metrics, interval: {{ toJson .Values.serviceMonitor.interval }}}
+{{- end }}
+
+{{- range $path := $paths }}
+{{- range $object := include "fleet-metrics.read" (list $ $path) | fromJsonArray }}
+  {{- if hasKey $homes ($object.metadata.namespace | default "") }}
+    {{- $_ := set $object.metadata "namespace" (get $homes $object.metadata.namespace) }}
+  {{- end }}
+  {{- range $object.subjects }}{{ if .namespace }}{{ $_ := set . "namespace" $namespace }}{{ end }}{{ end }}
+  {{- if eq $object.kind "Deployment" }}
+    {{- include "fleet-metrics.place" (list $.Values $object) }}
+    {{- $pod := $object.spec.template.spec }}
+    {{- $container := first $pod.containers }}
+    {{- $_ := set $object.spec "replicas" (int $.Values.replicas) }}
+    {{- $_ = set $container "args" (concat (without $container.args "--inventory=karmada") $args $.Values.args) }}
+    {{- $_ = set (first $pod.volumes).secret "optional" (empty $tls) }}
+    {{- if eq $part "host" }}{{ $_ = set (set $pod "serviceAccountName" "default") "automountServiceAccountToken" false }}{{ end }}
+  {{- else if eq $object.kind "APIService" }}
+    {{- $_ := set $object.spec.service "namespace" $namespace }}
+    {{- if $caBundle }}{{ $_ = set (unset $object.spec "insecureSkipTLSVerify") "caBundle" $caBundle }}{{ end }}
+  {{- else if and (eq $object.kind "Service") (not $hasPods) }}
+    {{- $_ := set $object.spec "externalName" (printf "fleet-metrics.%s.svc.%s" $namespace $.Values.host.clusterDomain) }}
+  {{- end }}
+  {{- if ne $object.kind "Namespace" }}
+---
+{{ toYaml $object }}
+  {{- end }}
+{{- end }}
+{{- end }}
