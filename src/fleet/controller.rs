@@ -76,7 +76,11 @@ pub fn start(
     config: watch::Receiver<Arc<Config>>,
 ) -> Arc<Published> {
     let unread = inventories.iter().map(|inventory| (inventory.name, "starting".to_owned()));
-    let roster = ArcSwap::from_pointee(Roster { unread: unread.collect(), ..Roster::default() });
+    let roster = ArcSwap::from_pointee(Roster {
+        unread: unread.collect(),
+        has_pending: true,
+        ..Roster::default()
+    });
     let counters = Arc::new(Counters { memory, ..Counters::default() });
     let published = Arc::new(Published { roster, counters, ..Published::default() });
     if options.warms_up {

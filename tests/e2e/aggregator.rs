@@ -239,11 +239,13 @@ async fn members_come_and_go(control_plane: &Cluster, west: &Cluster) {
         |token: &str| Access { token: Some(token.to_owned()), ..west.admin.access.clone() };
     control_plane.join("west", &with_token("token-of-nobody")).await;
     hits("web=130 !").await;
-    let printed: String = control_plane.kubectl(&format!("get --raw {WEB_HITS}")).await.unwrap();
-    assert!(
-        printed.contains("Warning: member west answered from data") && printed.contains("401"),
-        "{printed}"
-    );
+    // An API server closes a connection after a 401, so some requests fail for that instead.
+    eventually("kubectl shows the cause", true, async || {
+        let printed: String =
+            control_plane.kubectl(&format!("get --raw {WEB_HITS}")).await.unwrap();
+        printed.contains("Warning: member west answered from data") && printed.contains("401")
+    })
+    .await;
     control_plane.join("west", &with_token("token-of-rotated")).await;
     hits("web=130").await;
 

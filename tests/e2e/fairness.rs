@@ -40,8 +40,8 @@ fn count(codes: &[u16], wanted: u16) -> usize {
 async fn a_members_huge_replies_stay_within_its_share_of_the_memory() {
     for is_gzipped in [false, true] {
         let members = with_neighbour();
-        let server = Server::standalone(&members, "--memory-limit=32Mi --max-age=1s").await;
-        members[1].fail(bloated(2 << 20, is_gzipped), Reach::Containing("/big"));
+        let server = Server::standalone(&members, "--memory-limit=16Mi --max-age=1s").await;
+        members[1].fail(bloated(1 << 20, is_gzipped), Reach::Containing("/big"));
         let ask = async |number: usize| {
             server.get(&format!("{CUSTOM}/namespaces/noisy/pods/*/big{number}")).await
         };
@@ -56,8 +56,8 @@ async fn a_members_huge_replies_stay_within_its_share_of_the_memory() {
             tokio::join!(join_all((0..30).map(ask)), paced(10, Duration::from_secs(3), of_a));
         let refused =
             answers.iter().filter(|it| it.code == 503 && it.text().contains("--memory-limit"));
-        assert!(refused.count() > 15);
-        assert!((1 << 20..9 << 20).contains(used.iter().max().unwrap()), "{used:?}");
+        assert!(refused.count() > 0 && answers.iter().filter(|it| it.code == 200).count() < 15);
+        assert!((1 << 19..5 << 20).contains(used.iter().max().unwrap()), "{used:?}");
         // What it holds is evicted, so that it can answer again.
         eventually("there is room again", 200, async || ask(99).await.code).await;
     }

@@ -53,8 +53,11 @@ async fn contexts_are_found_and_named_as_a_person_knows_them() {
 
     let nodes: String = all("top nodes --all-contexts --no-headers").await.unwrap();
     let rows: Vec<&str> = nodes.lines().collect();
-    assert!(rows[0].ends_with("node-a 60m 60Mi") && rows[2].ends_with("node-c 5m 5Mi"), "{nodes}");
-    assert_eq!(rows[1], format!("{ARN} node-b 40m 40Mi"));
+    assert!(
+        rows[0].ends_with("node-a 60m 60Mi 1% 0%") && rows[2].ends_with("node-c 5m 5Mi 0% 0%"),
+        "{nodes}"
+    );
+    assert_eq!(rows[1], format!("{ARN} node-b 40m 40Mi 1% 0%"));
     a.take_log();
     let picked: String = format!("top pods -l app=web --all-contexts --cluster={ARN}");
     assert_eq!(

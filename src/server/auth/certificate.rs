@@ -37,11 +37,11 @@ struct Checked {
 pub struct Peer {
     chain: Vec<CertificateDer<'static>>,
     checked: Mutex<Option<Checked>>,
-    pub(in crate::server) seat: Arc<Seat>,
+    pub seat: Arc<Seat>,
 }
 
 impl Peer {
-    pub(in crate::server) fn new(chain: Vec<CertificateDer<'static>>, seat: Arc<Seat>) -> Self {
+    pub fn new(chain: Vec<CertificateDer<'static>>, seat: Arc<Seat>) -> Self {
         Self { chain, seat, checked: Mutex::default() }
     }
 
