@@ -32,6 +32,9 @@ use tokio::runtime::Builder;
 use flags::ServeFlags;
 use terminal::say;
 
+/// Each worker has a heap of its own, and a few serve the largest fleet.
+const MAX_WORKERS: usize = 8;
+
 const ABOUT: &str = "The Kubernetes metrics APIs for a whole fleet of clusters.
 
 Start here:
@@ -117,7 +120,10 @@ pub fn run() -> ExitCode {
         }
         command => {
             logging::start(&cli.serve.logging, command.is_some());
-            Builder::new_multi_thread()
+            let mut builder = Builder::new_multi_thread();
+            let cores: usize = std::thread::available_parallelism().map_or(1, usize::from);
+            builder.worker_threads(cores.min(MAX_WORKERS));
+            builder
         }
     };
     running::allow_many_files();

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::pause;
+use fleet_metrics::sim::world::SimSeries;
+
+use crate::harness::{CUSTOM, pause};
 use crate::layout::{Fleet, Probe, STANDARD, Work, namespace_name, pod_name};
 use crate::load::{Measured, Pace, Report, drive, measure, milliseconds};
 use crate::subject::{Subject, UNLIMITED};
@@ -21,6 +23,7 @@ pub async fn run(peer: Option<&str>) {
         freshness(&fleet, &ours).await.as_secs_f64(),
     );
     drop(ours);
+    discovery(&fleet, &mut report).await;
     let live = Subject::start(&fleet, None, &format!("--max-age=0 {UNLIMITED}")).await;
     report.add(
         &live,
@@ -108,4 +111,24 @@ async fn freshness(fleet: &Fleet, subject: &Subject) -> Duration {
         }) => unreachable!("the load runs until it is dropped"),
         delays = futures_util::future::join_all((0..40).map(trial)) => delays.into_iter().max().unwrap(),
     }
+}
+
+async fn discovery(fleet: &Fleet, report: &mut Report) {
+    for name in 0..10_000 {
+        let key: String = format!("shop/services/web/metric_{name}");
+        fleet.members[0].world().series.push(SimSeries {
+            key,
+            labels: Default::default(),
+            thousandths: 1,
+        });
+    }
+    let subject = Subject::start(fleet, None, "").await;
+    assert!(subject.server.get(CUSTOM).await.text().contains("services/metric_9999"));
+    let before: Duration = subject.usage().cpu();
+    for _ in 0..200 {
+        subject.server.get(CUSTOM).await;
+    }
+    let each: f64 = milliseconds(subject.usage().cpu() - before) / 200.0;
+    report.add(&subject, "CPU for discovery of 10,000 names (ms)", each);
+    fleet.members[0].world().series.clear();
 }

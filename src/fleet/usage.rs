@@ -40,6 +40,13 @@ impl UsageList {
         (cluster, set.sample(row))
     }
 
+    /// Equal only for samples of one member, namespace and set of labels.
+    pub fn likeness_at(&self, position: usize) -> (u32, u32, u32) {
+        let (origin, row) = self.order[position];
+        let (namespace, labels) = self.origins[origin as usize].1.likeness_at(row);
+        (origin, namespace, labels)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, Sample<'_>)> {
         (0..self.count()).map(|position| self.get(position))
     }

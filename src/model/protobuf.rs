@@ -23,6 +23,7 @@ impl<'a> Field<'a> {
         }
     }
 
+    #[inline]
     pub fn text(self) -> Result<&'a str, Malformed> {
         std::str::from_utf8(self.bytes()?).map_err(|_| Malformed)
     }
@@ -38,6 +39,7 @@ impl<'a> Field<'a> {
     }
 
     /// Fields 1 and 2, as in a map entry or a type's `apiVersion` and `kind`.
+    #[inline]
     pub fn pair(self) -> Result<(Self, Self), Malformed> {
         let mut pair = (Self::Bytes(&[]), Self::Bytes(&[]));
         for field in Fields(self.bytes()?) {
@@ -58,6 +60,10 @@ pub struct Fields<'a>(pub &'a [u8]);
 impl<'a> Fields<'a> {
     #[inline]
     fn varint(&mut self) -> Option<u64> {
+        if let [short @ ..0x80, rest @ ..] = self.0 {
+            self.0 = rest;
+            return Some(u64::from(*short));
+        }
         let mut value: u64 = 0;
         for (position, byte) in self.0.iter().take(10).enumerate() {
             value |= u64::from(byte & 0x7f) << (7 * position);

@@ -23,6 +23,8 @@ enum Format {
 
 /// A number with nine decimal places and a magnitude below about 1.7e29.
 #[derive(Clone, Copy, Debug, Default)]
+// The usual alignment would add eight bytes to every cached value.
+#[repr(Rust, packed(8))]
 pub struct Quantity {
     nanos: i128,
     format: Format,

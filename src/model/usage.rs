@@ -46,6 +46,12 @@ impl UsageSet {
         self.rows[first as usize].namespace == self.rows[second as usize].namespace
     }
 
+    /// Equal only for samples of one namespace and set of labels.
+    pub fn likeness_at(&self, position: u32) -> (u32, u32) {
+        let Row { namespace, labels, .. } = self.rows[position as usize];
+        (namespace, labels)
+    }
+
     /// Roughly the bytes held.
     pub fn weight(&self) -> usize {
         let labels: usize = self.label_sets.iter().map(Labels::weight).sum();

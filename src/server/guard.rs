@@ -26,8 +26,10 @@ const WRAP_UP: Duration = Duration::from_millis(500);
 pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let began = Instant::now();
     let encoding: Encoding = negotiate(request.headers(), &[]).unwrap_or_default().encoding;
-    let audit_id: HeaderValue =
+    let mut audit_id: HeaderValue =
         request.headers().get("audit-id").cloned().unwrap_or_else(new_audit_id);
+    // This keeps it out of HTTP/2's table, where it would push out the headers that repeat.
+    audit_id.set_sensitive(true);
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let mut response: Response = admit(&app, request, next).await.into_response();
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {

@@ -265,7 +265,7 @@ async fn add_queries(
     let mut problem: Option<Failure> = None;
     for named in &rules.queries {
         let outcome =
-            server.evaluate(&named.query, NAMESPACE_LABEL).await.and_then(|(vector, _)| {
+            server.evaluate(&named.query, NAMESPACE_LABEL, "").await.and_then(|(vector, _)| {
                 for (cluster, namespaces) in &*vector {
                     let mut subjects: Vec<&str> = namespaces
                         .values()

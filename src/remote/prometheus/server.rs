@@ -65,19 +65,20 @@ impl Server {
         })
     }
 
-    /// The result, and when it was asked for.
+    /// The result, and when it was asked for. A request takes one of the turns of `party`.
     pub async fn evaluate(
         self: &Arc<Self>,
         query: &str,
         namespace_label: &str,
+        party: &str,
     ) -> Result<(Arc<Vector>, Instant), Failure> {
         let Evaluation { sent_at, mut outcome } =
-            self.find_or_start((query.to_owned(), namespace_label.to_owned()))?;
+            self.find_or_start((query.to_owned(), namespace_label.to_owned()), party)?;
         let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
         Ok((outcome.unwrap_or(Err(Failure::Timeout))?, sent_at))
     }
 
-    fn find_or_start(self: &Arc<Self>, key: Key) -> Result<Evaluation, Failure> {
+    fn find_or_start(self: &Arc<Self>, key: Key, party: &str) -> Result<Evaluation, Failure> {
         let (mut evaluations, sent_at) = (self.evaluations.lock(), Instant::now());
         match evaluations.get(&key) {
             Some(known) if sent_at - known.sent_at < self.settings.max_age => {
@@ -91,9 +92,9 @@ impl Server {
         let (sender, outcome) = watch::channel(None);
         let evaluation = Evaluation { sent_at, outcome };
         evaluations.insert(key.clone(), evaluation.clone());
-        let server: Arc<Self> = self.clone();
+        let (server, party): (Arc<Self>, String) = (self.clone(), party.to_owned());
         tokio::spawn(async move {
-            let (outcome, _charge) = match server.send(&key, sent_at).await {
+            let (outcome, _charge) = match server.send(&key, &party, sent_at).await {
                 Ok((vector, charge)) => (Ok(vector), charge),
                 Err(failure) => (Err(failure), None),
             };
@@ -115,10 +116,14 @@ impl Server {
     async fn send(
         &self,
         (query, namespace_label): &Key,
+        party: &str,
         sent_at: Instant,
     ) -> Result<(Vector, Option<Charge>), Failure> {
         // A longer wait for our own budget would pass for a member that hangs.
-        let turn = timeout(self.settings.member_timeout / 2, self.budget().take(Priority::Urgent));
+        let turn = timeout(
+            self.settings.member_timeout / 2,
+            self.budget().take_for(party, Priority::Urgent),
+        );
         turn.await.map_err(|_| Failure::OverBudget)?;
         let reply: Reply =
             self.get(&format!("query?query={}", url_escaped(query)), MAX_RESULT_BYTES).await?;
@@ -149,7 +154,7 @@ impl Server {
     /// A failure leaves what is known as it is, which errs towards a missing share.
     pub async fn check_liveness(self: &Arc<Self>) {
         if let Ok((vector, sent_at)) =
-            self.evaluate(&scrapes_query(self.cluster_label.as_deref()), "").await
+            self.evaluate(&scrapes_query(self.cluster_label.as_deref()), "", "").await
         {
             self.liveness.lock().note_scrapes(&vector, sent_at);
         }

@@ -114,7 +114,7 @@ async fn evaluate<'a>(
     let Some(matchers) = matchers else { return Ok(None) };
     group_by.retain(|label| !label.is_empty());
     let promql: String = view.render(template, "", &matchers.having(object_label), &group_by)?;
-    let points: Points<'a> = view.evaluate(&promql, namespace_label, progress).await?;
+    let points: Points<'a> = view.evaluate(&promql, namespace_label, "", progress).await?;
     Ok(Some(Evaluated { points, object_label, namespace_label, container_label }))
 }
 

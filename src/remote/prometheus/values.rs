@@ -50,7 +50,12 @@ pub async fn custom(view: &MemberView, query: &Query, progress: &Progress) -> Fe
     }
     let promql: String = view.render(&rule.template, &series, &matchers, &[label])?;
     let points: Points<'_> = view
-        .evaluate(&promql, rule.mapping.namespace_label().unwrap_or_default(), progress)
+        .evaluate(
+            &promql,
+            rule.mapping.namespace_label().unwrap_or_default(),
+            query.party(),
+            progress,
+        )
         .await?;
     let found = points.limited_to(home).map(|point| {
         let cause = || {
@@ -93,7 +98,12 @@ pub async fn external(view: &MemberView, query: &Query, progress: &Progress) -> 
         let Some(matchers) = matchers(rule, &selector, namespace)? else { return Ok(None) };
         let promql: String = view.render(&rule.template, &series, &matchers, &[])?;
         let points: Points<'_> = view
-            .evaluate(&promql, rule.mapping.namespace_label().unwrap_or_default(), progress)
+            .evaluate(
+                &promql,
+                rule.mapping.namespace_label().unwrap_or_default(),
+                query.party(),
+                progress,
+            )
             .await?;
         points.limited_to(namespace).map(|it| value(it, as_the_adapter_reads(it))).collect()
     };
@@ -105,7 +115,7 @@ async fn evaluate_named<'a>(
     promql: &str,
     progress: &Progress,
 ) -> Result<Points<'a>, Failure> {
-    let points: Points<'a> = view.evaluate(promql, NAMESPACE_LABEL, progress).await?;
+    let points: Points<'a> = view.evaluate(promql, NAMESPACE_LABEL, "", progress).await?;
     if points.within(None).next().is_some()
         && points.within(None).all(|point| subject(point).is_none())
     {

@@ -55,9 +55,10 @@ impl MemberView {
         &self,
         query: &str,
         namespace_label: &str,
+        party: &str,
         progress: &Progress,
     ) -> Result<Points<'_>, Failure> {
-        let (vector, sent_at) = self.lister.server.evaluate(query, namespace_label).await?;
+        let (vector, sent_at) = self.lister.server.evaluate(query, namespace_label, party).await?;
         progress.backdate(sent_at);
         Ok(Points { vector, names: &self.names })
     }

@@ -6,6 +6,27 @@ use std::io::Write;
 
 use serde::Serialize;
 
+/// A piece of JSON that is written again only when its key changes.
+pub struct Repeated<K>(RefCell<(Option<K>, Vec<u8>)>);
+
+impl<K> Default for Repeated<K> {
+    fn default() -> Self {
+        Self(RefCell::new((None, Vec::new())))
+    }
+}
+
+impl<K: PartialEq> Repeated<K> {
+    pub fn write(&self, key: K, out: &mut Vec<u8>, make: impl FnOnce(&mut Vec<u8>)) {
+        let ((known, json), start) = (&mut *self.0.borrow_mut(), out.len());
+        if known.as_ref() == Some(&key) {
+            return out.extend_from_slice(json);
+        }
+        make(out);
+        *known = Some(key);
+        out[start..].clone_into(json);
+    }
+}
+
 pub trait AppendJson {
     /// Text that is already JSON.
     fn raw(&mut self, json: &str) -> &mut Self;
@@ -56,18 +77,14 @@ impl AppendJson for Vec<u8> {
     fn time(&mut self, seconds: Option<i64>) -> &mut Self {
         thread_local! {
             /// The items of a list mostly have one time.
-            static LAST: RefCell<(Option<i64>, Vec<u8>)> = RefCell::new((None, b"null".to_vec()));
+            static LAST: Repeated<Option<i64>> = Repeated::default();
         }
-        LAST.with_borrow_mut(|(known, json)| {
-            if std::mem::replace(known, seconds) != seconds {
-                json.clear();
-                match seconds.and_then(|seconds| jiff::Timestamp::from_second(seconds).ok()) {
-                    Some(time) => json.printed(time),
-                    None => json.raw("null"),
-                };
-            }
-            self.extend_from_slice(json);
-        });
+        let make =
+            |out: &mut Self| match seconds.and_then(|it| jiff::Timestamp::from_second(it).ok()) {
+                Some(time) => _ = out.printed(time),
+                None => _ = out.raw("null"),
+            };
+        LAST.with(|last| last.write(seconds, self, make));
         self
     }
 }

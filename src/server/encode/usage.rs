@@ -1,8 +1,9 @@
 //! `PodMetrics` and `NodeMetrics`, whole or as their metadata alone.
 
-use super::json::AppendJson;
+use super::json::{AppendJson, Repeated};
 use super::list::Items;
 use crate::fleet::UsageList;
+use crate::model::duration::GoDuration;
 use crate::model::protobuf::Append;
 use crate::model::query::Kind;
 
@@ -14,6 +15,9 @@ pub struct UsageItems {
     is_metadata_only: bool,
     /// `creationTimestamp` is the time of the answer, in Unix seconds and as JSON.
     created: (i64, Vec<u8>),
+    /// Replicas are neighbours, and have all their metadata in common but the name.
+    shared_metadata: Repeated<(u32, u32, u32)>,
+    window: Repeated<GoDuration>,
 }
 
 impl UsageItems {
@@ -27,6 +31,8 @@ impl UsageItems {
             api_version,
             is_metadata_only: api_version.starts_with("meta."),
             created: (now, json),
+            shared_metadata: Repeated::default(),
+            window: Repeated::default(),
         }
     }
 
@@ -37,18 +43,20 @@ impl UsageItems {
     pub(super) fn write_json_metadata(&self, position: usize, out: &mut Vec<u8>) {
         let (cluster, sample) = self.list.get(position);
         out.raw("\"metadata\":{\"name\":").string(sample.name);
-        if !sample.namespace.is_empty() {
-            out.raw(",\"namespace\":").string(sample.namespace);
-        }
-        out.raw(",\"creationTimestamp\":").extend_from_slice(&self.created.1);
-        if !sample.labels.is_empty() {
-            out.raw(",\"labels\":").object(sample.labels.iter());
-        }
-        out.raw(",\"annotations\":{\"")
-            .raw(CLUSTER_ANNOTATION)
-            .raw("\":")
-            .string(cluster)
-            .raw("}}");
+        self.shared_metadata.write(self.list.likeness_at(position), out, |out| {
+            if !sample.namespace.is_empty() {
+                out.raw(",\"namespace\":").string(sample.namespace);
+            }
+            out.raw(",\"creationTimestamp\":").extend_from_slice(&self.created.1);
+            if !sample.labels.is_empty() {
+                out.raw(",\"labels\":").object(sample.labels.iter());
+            }
+            out.raw(",\"annotations\":{\"")
+                .raw(CLUSTER_ANNOTATION)
+                .raw("\":")
+                .string(cluster)
+                .raw("}}");
+        });
     }
 }
 
@@ -75,10 +83,9 @@ impl Items for UsageItems {
             return;
         }
         let (_, sample) = self.list.get(position);
-        out.raw(",\"timestamp\":")
-            .time(sample.timestamp())
-            .raw(",\"window\":")
-            .printed(sample.window());
+        out.raw(",\"timestamp\":").time(sample.timestamp()).raw(",\"window\":");
+        let window: GoDuration = sample.window();
+        self.window.write(window, out, |out| _ = out.printed(window));
         if self.list.kind == Kind::Node {
             out.raw(",\"usage\":").object(sample.parts(Kind::Node).flat_map(|node| node.usage()));
             return;

@@ -31,10 +31,10 @@ pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Custo
     let is_of_pods: bool = asked.query.kind() == Some(Kind::Pod);
     let (metric, Answer { value: reading, warnings }) = match (total, external) {
         (Some(name), _) if resource == "namespaces" => {
-            (metric.clone(), deriving()?.total(name).await?)
+            (metric.clone(), Box::pin(deriving()?.total(name)).await?)
         }
         (_, Some(name)) if resource == "namespaces" => {
-            (external_name(name), deriving()?.external_sum(name).await?)
+            (external_name(name), Box::pin(deriving()?.external_sum(name)).await?)
         }
         (_, Some(_)) if is_of_pods && matches!(pick, Pick::Named(_)) => {
             return Err(ApiError::bad_request(
@@ -42,7 +42,7 @@ pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Custo
             ));
         }
         (_, Some(name)) if is_of_pods => {
-            return deriving()?.external_portions(name).await.map(Some);
+            return Box::pin(deriving()?.external_portions(name)).await.map(Some);
         }
         _ => return Ok(None),
     };
@@ -63,7 +63,7 @@ pub async fn external(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Ext
     };
     let deriving = Deriving::new(app, call, asked, selector)?;
     let Answer { value: reading, warnings } =
-        deriving.total(&app.fleet.spell_pod_metric(name)).await?;
+        Box::pin(deriving.total(&app.fleet.spell_pod_metric(name))).await?;
     let value = ExternalValue { metric: metric.clone(), labels: Default::default(), reading };
     Ok(Some(Answer { value: vec![value], warnings }))
 }

@@ -48,7 +48,7 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"), trace)?;
     asked.clusters = asked.clusters.and(clusters);
     let outcome =
-        match Box::pin(derived::custom(app, call, &asked)).await.transpose() {
+        match derived::custom(app, call, &asked).await.transpose() {
             Some(derived) => derived,
             None => app.fleet.custom_values(&asked).await.map_err(|error| {
                 refusal(error, &format!("metric {metric:?} of {resource} {name:?}"))
@@ -83,7 +83,7 @@ pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         None,
         explaining::trace(app, call).await,
     )?;
-    let outcome = match Box::pin(derived::external(app, call, &asked)).await.transpose() {
+    let outcome = match derived::external(app, call, &asked).await.transpose() {
         Some(derived) => derived,
         None => app
             .fleet
