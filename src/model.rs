@@ -6,6 +6,7 @@ pub mod failure;
 pub mod field_selector;
 pub mod labels;
 pub mod memory;
+pub mod name;
 pub mod pod;
 pub mod protobuf;
 pub mod quantity;

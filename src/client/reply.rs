@@ -25,6 +25,9 @@ const MAX_LOCATION_BYTES: usize = 2 << 10;
 const INLINE_DECODE_BYTES: usize = 64 << 10;
 /// Replies above this size do not hold up the decoding of smaller ones.
 const HUGE_BYTES: usize = 8 << 20;
+/// A body is read into pieces of this size, which the allocator uses again at once. Buffers that
+/// double would each stay resident for a while after a refusal.
+const PIECE_BYTES: usize = 256 << 10;
 /// About what a decoder takes for each object in a list of metrics, however short its JSON is.
 const BYTES_PER_OBJECT: usize = 128;
 
@@ -62,7 +65,8 @@ impl Limits {
 
 #[derive(Debug)]
 pub struct Reply {
-    body: Vec<u8>,
+    /// At least one.
+    pieces: Vec<Vec<u8>>,
     is_gzipped: bool,
     is_protobuf: bool,
     is_of_many_items: bool,
@@ -95,25 +99,25 @@ impl Reply {
                 .is_some_and(|value| value.as_bytes().starts_with(prefix.as_bytes()))
         };
         let end: Instant = Instant::now() + limits.total;
-        let mut body: Vec<u8> = Vec::new();
+        let (mut pieces, mut last, mut length): (Vec<Vec<u8>>, Vec<u8>, usize) = Default::default();
         let mut charge: Charge = meter.as_ref().map(|it| it.account.hold(0)).unwrap_or_default();
         while let Some(chunk) =
             next_chunk(&mut stream, end.min(Instant::now() + limits.silence)).await?
         {
-            if body.len() + chunk.len() > limits.bytes {
+            length += chunk.len();
+            if length > limits.bytes {
                 return Err(Failure::TooLarge(limits.bytes));
             }
-            if body.capacity() - body.len() < chunk.len() {
-                let capacity: usize =
-                    (body.len() * 2).min(limits.bytes).max(body.len() + chunk.len());
-                charge.grow(capacity - body.capacity())?;
-                body.reserve_exact(capacity - body.len());
+            charge.grow(chunk.len())?;
+            if last.len() + chunk.len() > PIECE_BYTES {
+                pieces.push(std::mem::replace(&mut last, Vec::with_capacity(PIECE_BYTES)));
             }
-            body.extend_from_slice(&chunk);
+            last.extend_from_slice(&chunk);
             on_progress();
         }
+        pieces.push(last);
         Ok(Self {
-            body,
+            pieces,
             is_gzipped: starts_with(header::CONTENT_ENCODING, "gzip"),
             is_protobuf: starts_with(header::CONTENT_TYPE, protobuf::MEDIA_TYPE),
             is_of_many_items: false,
@@ -134,8 +138,18 @@ impl Reply {
 
     /// After decompression. A gzip trailer states it, and is held to that.
     pub fn size(&self) -> usize {
-        let stated = || self.body.last_chunk().copied().map_or(0, u32::from_le_bytes) as usize;
-        if self.is_gzipped { stated() } else { self.body.len() }
+        let trailer = self.pieces.iter().flatten().rev().take(4);
+        match self.is_gzipped {
+            true => trailer.fold(0, |size, byte| size << 8 | usize::from(*byte)),
+            false => self.pieces.iter().map(Vec::len).sum(),
+        }
+    }
+
+    fn take_body(&mut self) -> Vec<u8> {
+        match &mut std::mem::take(&mut self.pieces)[..] {
+            [only] => std::mem::take(only),
+            several => several.concat(),
+        }
     }
 
     fn decode_now<T>(
@@ -146,19 +160,20 @@ impl Reply {
         if self.is_gzipped {
             self.charge.grow(size)?;
             let mut plain: Vec<u8> = Vec::with_capacity(size + 1);
-            let mut reader = flate2::bufread::GzDecoder::new(&self.body[..]).take(size as u64 + 1);
+            let packed: Vec<u8> = self.take_body();
+            let mut reader = flate2::bufread::GzDecoder::new(&packed[..]).take(size as u64 + 1);
             if reader.read_to_end(&mut plain).map_err(Failure::invalid)? != size {
                 return Err(Failure::invalid("its gzip states a wrong size"));
             }
-            self.body = plain;
+            self.pieces = vec![plain];
         }
         if size > INLINE_DECODE_BYTES {
-            let objects = || self.body.iter().filter(|byte| **byte == b'{').count();
+            let objects = || self.pieces.iter().flatten().filter(|byte| **byte == b'{').count();
             let room: usize =
                 if self.is_of_many_items { objects() * BYTES_PER_OBJECT } else { size / 2 };
             self.charge.grow(room)?;
         }
-        decode(&self.body)
+        decode(&self.take_body())
     }
 
     /// Runs `decode` on the decompressed body, on a blocking thread if the body is large.
@@ -213,10 +228,11 @@ fn status_message(reply: &Reply) -> Option<String> {
         #[serde(alias = "error")]
         message: String,
     }
+    let body: Vec<u8> = reply.pieces.concat();
     if !reply.is_protobuf {
-        return serde_json::from_slice(&reply.body).ok().map(|status: Status| status.message);
+        return serde_json::from_slice(&body).ok().map(|status: Status| status.message);
     }
-    let (_, status) = protobuf::open_envelope(&reply.body).ok()?;
+    let (_, status) = protobuf::open_envelope(&body).ok()?;
     let (_, message) = protobuf::Fields(status).flatten().find(|(number, _)| *number == 3)?;
     message.text().ok().map(str::to_owned)
 }

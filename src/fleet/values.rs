@@ -180,7 +180,7 @@ mod tests {
                     answer
                         .value
                         .iter()
-                        .map(|it| format!("{}::{}", it.name, it.reading.value))
+                        .map(|it| format!("{}::{}", &*it.name, it.reading.value))
                         .collect::<Vec<_>>(),
                     answer.warnings,
                 )

@@ -2,6 +2,7 @@
 //! writes to it, and queries only look things up.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -52,9 +53,10 @@ pub struct Census {
 
 #[derive(Debug, Default)]
 struct Namespace {
-    objects: HashMap<Box<str>, Labels>,
-    /// Each distinct label set, with the number of objects that share it.
-    groups: HashMap<Labels, usize>,
+    objects: HashMap<Box<str>, Arc<Labels>>,
+    /// Each distinct label set, with the number of objects that share it and a pointer for them,
+    /// which is a third of its size.
+    groups: HashMap<Labels, (usize, Arc<Labels>)>,
     /// The sum of its objects' marks.
     marks: u64,
 }
@@ -68,14 +70,14 @@ impl Namespace {
                 .groups
                 .iter()
                 .filter(|(labels, _)| selector.matches(labels))
-                .map(|(_, n)| n)
+                .map(|(_, (count, _))| count)
                 .sum(),
         }
     }
 
     fn release(&mut self, labels: &Labels) {
         match self.groups.get_mut(labels) {
-            Some(count) if *count > 1 => *count -= 1,
+            Some((count, _)) if *count > 1 => *count -= 1,
             _ => drop(self.groups.remove(labels)),
         }
     }
@@ -120,9 +122,10 @@ impl Objects {
             Some(space) => space,
             None => self.namespaces.entry(namespace.into()).or_default(),
         };
-        let group = space.groups.entry(labels);
-        let shared: Labels = group.key().clone();
-        *group.or_default() += 1;
+        let (count, shared) =
+            space.groups.entry(labels).or_insert_with_key(|it| (0, Arc::new(it.clone())));
+        let shared: Arc<Labels> = shared.clone();
+        *count += 1;
         match space.objects.insert(name.into(), shared) {
             Some(old) => space.release(&old),
             None => {
@@ -151,7 +154,7 @@ impl Objects {
     }
 
     pub fn labels(&self, namespace: &str, name: &str) -> Option<&Labels> {
-        self.namespaces.get(namespace)?.objects.get(name)
+        self.namespaces.get(namespace)?.objects.get(name).map(Arc::as_ref)
     }
 }
 

@@ -60,7 +60,7 @@ impl Readings {
 
     /// Roughly the bytes held.
     pub fn weight(&self) -> usize {
-        let custom = self.custom.iter().map(|value| size_of_val(value) + value.name.len());
+        let custom = self.custom.iter().map(|value| size_of_val(value) + value.name.weight());
         let contexts = self.custom.chunk_by(|a, b| Arc::ptr_eq(&a.context, &b.context));
         let contexts = contexts.map(|run| run[0].context.weight());
         let gaps = self.gaps.iter().map(|gap| size_of_val(gap) + gap.name.len() + gap.cause.len());

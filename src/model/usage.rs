@@ -29,8 +29,9 @@ pub struct UsageSet {
 struct Row {
     namespace: u32,
     labels: u32,
-    name: Range<u32>,
-    body: Range<u32>,
+    /// Each begins where that of the row before ends.
+    name_end: u32,
+    body_end: u32,
 }
 
 fn span(range: &Range<u32>) -> Range<usize> {
@@ -60,14 +61,23 @@ impl UsageSet {
 
     /// A sample's namespace and name.
     pub fn key_at(&self, position: u32) -> (&str, &str) {
-        self.key(&self.rows[position as usize])
+        let (row, (name_start, _)) = (&self.rows[position as usize], self.starts(position));
+        (
+            &self.namespace_names[span(&self.namespaces[row.namespace as usize].0)],
+            &self.names[span(&(name_start..row.name_end))],
+        )
     }
 
     pub fn sample(&self, position: u32) -> Sample<'_> {
         let row: &Row = &self.rows[position as usize];
-        let (namespace, name) = self.key(row);
+        let (namespace, name) = self.key_at(position);
         let labels: &Labels = &self.label_sets[row.labels as usize];
-        Sample { namespace, name, labels, body: &self.bodies[span(&row.body)] }
+        Sample {
+            namespace,
+            name,
+            labels,
+            body: &self.bodies[span(&(self.starts(position).1..row.body_end))],
+        }
     }
 
     /// The positions of the samples in `namespace`, or in all, that `pick` admits.
@@ -106,11 +116,10 @@ impl UsageSet {
         knew_all
     }
 
-    fn key(&self, row: &Row) -> (&str, &str) {
-        (
-            &self.namespace_names[span(&self.namespaces[row.namespace as usize].0)],
-            &self.names[span(&row.name)],
-        )
+    /// Where a row's name and its body begin.
+    fn starts(&self, position: u32) -> (u32, u32) {
+        let before: Option<&Row> = position.checked_sub(1).map(|at| &self.rows[at as usize]);
+        before.map_or((0, 0), |row| (row.name_end, row.body_end))
     }
 
     /// Counts the next row into its namespace, and returns that namespace's position.
@@ -138,8 +147,9 @@ impl UsageSetBuilder {
     /// Adds a sample whose body was written by a [`BodyWriter`].
     pub fn push(&mut self, sample: Sample<'_>) {
         let set: &mut UsageSet = &mut self.set;
-        let is_in_order: bool =
-            set.rows.last().is_none_or(|last| set.key(last) < (sample.namespace, sample.name));
+        let is_in_order: bool = (set.count() as u32)
+            .checked_sub(1)
+            .is_none_or(|last| set.key_at(last) < (sample.namespace, sample.name));
         self.is_shuffled |= !is_in_order;
         let namespace: u32 = set.enter_namespace(sample.namespace);
         let labels: u32 = match set.label_sets.last() {
@@ -149,14 +159,13 @@ impl UsageSetBuilder {
                 set.label_sets.len() as u32 - 1
             }),
         };
-        let (name_start, body_start) = (set.names.len() as u32, set.bodies.len() as u32);
         set.names.push_str(sample.name);
         set.bodies.extend_from_slice(sample.body);
         set.rows.push(Row {
             namespace,
             labels,
-            name: name_start..set.names.len() as u32,
-            body: body_start..set.bodies.len() as u32,
+            name_end: set.names.len() as u32,
+            body_end: set.bodies.len() as u32,
         });
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::labels::Labels;
+use super::name::Name;
 use super::quantity::{Quantity, QuantityError};
 
 /// The last second of the year 9999, beyond which RFC 3339 cannot go.
@@ -23,7 +24,7 @@ pub struct Reading {
 /// A custom metric of one object.
 #[derive(Clone, Debug)]
 pub struct CustomValue {
-    pub name: Box<str>,
+    pub name: Name,
     /// The object's labels, if it is a pod or node that the member's index knows.
     pub labels: Option<Labels>,
     pub context: Arc<ValueContext>,

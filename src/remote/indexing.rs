@@ -25,7 +25,7 @@ struct IndexSink<'a> {
 impl Sink for IndexSink<'_> {
     type Draft = Objects;
     const ACCEPT: [&'static str; 2] = [METADATA_LIST, METADATA];
-    const OBJECT_BYTES: usize = 56;
+    const OBJECT_BYTES: usize = 40;
 
     fn add(draft: &mut Objects, Object { metadata, .. }: Object<'_>) {
         draft.insert(

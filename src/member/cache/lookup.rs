@@ -143,8 +143,16 @@ impl Lookup<'_> {
         let mut needs_warming: bool = !self.wider.is_empty() && !self.shared.gate.is_closed();
         for Wider { cell, pays, cluster_size } in &self.wider {
             let (fresh, is_promising): (Option<Stored>, bool) = {
-                let slot = cell.slot();
-                match slot.fresh(self.arrived, self.settings().max_age) {
+                let mut slot = cell.slot();
+                let max_age: Duration = self.settings().max_age;
+                // What a namespace's slot held before the whole cluster's took over is a second copy.
+                if let Prospect::Serving(view) = &prospect
+                    && !slot.is_asked(self.arrived)
+                    && slot.fresh(self.arrived, max_age).is_none()
+                {
+                    slot.supersede(view.sent_at);
+                }
+                match slot.fresh(self.arrived, max_age) {
                     Some(Fresh::Readings(stored)) => (Some(stored.clone()), false),
                     Some(Fresh::NoSeries) => (None, false),
                     None => (None, slot.is_promising()),

@@ -86,7 +86,7 @@ fn values_of(
         ..ValueContext::default()
     });
     let value = |name: String| CustomValue {
-        name: name.into(),
+        name: name.as_str().into(),
         labels: None,
         context: context.clone(),
         reading,
