@@ -246,9 +246,7 @@ fn without_nuls(labels: &[(Cow<'_, str>, Cow<'_, str>)]) -> Labels {
 }
 
 impl Scraped for Families {
-    const BASELINES: usize = 1;
-
-    fn follow(&mut self, previous: &Self) {
+    fn follow(&mut self, previous: &Self, _is_recent: bool) {
         let earlier = previous.vanished.iter().map(|(name, since)| (name, *since));
         let earlier = earlier.filter(|(_, since)| since.elapsed() < VANISHED_MEMORY);
         let gone = earlier.chain(previous.lines.keys().map(|name| (name, Instant::now())));
@@ -346,7 +344,7 @@ mod tests {
             let mut all: Vec<Families> = Vec::new();
             for text in scrapes {
                 let mut next = Families::read(text, &|_| true).unwrap();
-                all.last().into_iter().for_each(|previous| next.follow(previous));
+                all.last().into_iter().for_each(|previous| next.follow(previous, true));
                 all.push(next);
             }
             all[all.len() - 1].value(name, &Selector::default(), Some((&all[all.len() - 2], 1.0)))

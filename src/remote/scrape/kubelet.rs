@@ -1,6 +1,9 @@
 //! One scrape of a kubelet's `/metrics/resource`, and the usage that follows from two.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::targets::Scraped;
 use crate::model::duration::GoDuration;
@@ -10,12 +13,17 @@ const MAX_LINES: usize = 50_000;
 const CPU: &str = "cpu_usage_seconds_total";
 const MEMORY: &str = "memory_working_set_bytes";
 const START: &str = "start_time_seconds";
+/// A kubelet samples each container every 10 to 20 seconds, so scrapes often see a sample again.
+/// One that it repeats for longer than this is stuck.
+const LONGEST_REPEAT: Duration = Duration::from_secs(25);
 
 /// A node's or a container's counters.
 #[derive(Clone, Copy, Debug, Default)]
 struct Point {
     /// CPU seconds so far, and the Unix milliseconds at which they were counted.
     cpu: Option<(f64, i64)>,
+    /// When `cpu` was first seen, and the different sample that came before it.
+    baseline: Option<(Instant, (f64, i64))>,
     memory_bytes: Option<f64>,
     started: Option<f64>,
 }
@@ -81,21 +89,14 @@ impl KubeletSample {
         Ok(sample)
     }
 
-    /// A pod's usage; with empty names, the node's. Each container's rate runs from the first of
-    /// `baselines` that has another timestamp. The pod has no value unless every container has: a
-    /// restart, a falling counter or a timestamp that only repeats gives no rate.
-    pub fn usage(&self, baselines: &[&Self], namespace: &str, pod: &str) -> Option<Measured<'_>> {
+    /// A pod's usage; with empty names, the node's. The pod has no value unless every container
+    /// has: a restart, a falling counter or a stuck sample gives no rate.
+    pub fn usage(&self, namespace: &str, pod: &str) -> Option<Measured<'_>> {
         let key: (String, String) = (namespace.to_owned(), pod.to_owned());
         let mut parts = Vec::new();
         let mut oldest: Option<(i64, i64)> = None;
         for (container, point) in self.points.get(&key)? {
-            let time = |point: &Point| point.cpu.map(|(_, at)| at);
-            let mut older =
-                baselines.iter().map(|baseline| baseline.points.get(&key)?.get(container));
-            let earlier: Option<&Point> =
-                older.find(|old| old.is_none_or(|old| time(old) != time(point)))?;
-            let earlier: &Point = earlier.filter(|earlier| earlier.started == point.started)?;
-            let ((used, at), (used_before, at_before)) = (point.cpu?, earlier.cpu?);
+            let ((used, at), (_, (used_before, at_before))) = (point.cpu?, point.baseline?);
             let window: i64 = at.checked_sub(at_before).filter(|milliseconds| {
                 (1..3_600_000).contains(milliseconds) && used >= used_before
             })?;
@@ -117,8 +118,20 @@ impl KubeletSample {
 }
 
 impl Scraped for KubeletSample {
-    /// A kubelet samples every 10 to 20 seconds, so two scrapes in a row often see the same sample.
-    const BASELINES: usize = 2;
+    fn follow(&mut self, previous: &Self, is_recent: bool) {
+        let time = |point: &Point| point.cpu.map(|(_, at)| at);
+        for (key, containers) in self.points.iter_mut().filter(|_| is_recent) {
+            for (container, point) in containers {
+                let earlier = previous.points.get(key).and_then(|all| all.get(container));
+                point.baseline = match earlier.filter(|earlier| earlier.started == point.started) {
+                    Some(earlier) if time(earlier) == time(point) => {
+                        earlier.baseline.filter(|(seen, _)| seen.elapsed() <= LONGEST_REPEAT)
+                    }
+                    earlier => earlier.and_then(|earlier| Some((Instant::now(), earlier.cpu?))),
+                };
+            }
+        }
+    }
 
     fn weight(&self) -> usize {
         self.points
@@ -151,23 +164,39 @@ mod tests {
         KubeletSample::read(&text).unwrap()
     }
 
+    fn following(previous: &KubeletSample, mut next: KubeletSample) -> KubeletSample {
+        next.follow(previous, true);
+        next
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_rate_stands_through_any_number_of_scrapes_until_its_sample_is_stuck() {
+        let (first, second) = (sample(1, (5.0, 6_500, 1)), || sample(2, (7.5, 19_000, 1)));
+        let mut latest = following(&first, second());
+        for seconds in (2..40).step_by(2) {
+            tokio::time::advance(Duration::from_secs(2)).await;
+            latest = following(&latest, second());
+            let window = latest.usage("n", "p").map(|it| it.window.0);
+            assert_eq!(window, (seconds <= 25).then_some(12_500_000_000), "{seconds} s");
+        }
+        assert!(following(&latest, sample(3, (9.0, 30_000, 1))).usage("n", "p").is_some());
+        let mut after_outage = second();
+        after_outage.follow(&first, false);
+        assert_eq!(following(&after_outage, second()).usage("n", "p"), None);
+    }
+
     #[test]
     fn cpu_is_a_rate_over_its_true_window() {
-        let (before, after) = (sample(1, (5.0, 6_500, 1)), sample(2, (7.5, 19_000, 1)));
+        let after = following(&sample(1, (5.0, 6_500, 1)), sample(2, (7.5, 19_000, 1)));
         let usage =
             |cpu: &str, memory: &str| [("cpu", cpu.to_owned()), ("memory", memory.to_owned())];
         let parts =
             vec![("other", usage("200000000n", "2Ki")), ("steady", usage("100000000n", "1000"))];
         assert_eq!(
-            after.usage(&[&before], "n", "p"),
+            after.usage("n", "p"),
             Some(Measured { timestamp: 19, window: GoDuration(12_500_000_000), parts })
         );
-        assert_eq!(
-            after.usage(&[&before], "", "").unwrap().parts[0].1,
-            usage("1000000000n", "1024Ki")
-        );
-        assert_eq!(after.usage(&[&after, &before], "n", "p"), after.usage(&[&before], "n", "p"));
-        assert_eq!(after.usage(&[&after, &after], "n", "p"), None);
+        assert_eq!(after.usage("", "").unwrap().parts[0].1, usage("1000000000n", "1024Ki"));
         assert!(
             KubeletSample::read("<html>").is_err()
                 && KubeletSample::read(&format!("node_{CPU} soon")).is_err()
@@ -179,9 +208,9 @@ mod tests {
 
         #[test]
         fn a_restart_a_fall_or_a_repeated_time_gives_no_value(cpu in 0_u32..9, at in 3_i64..8, started in 1_u32..3) {
-            let (before, after) = (sample(1, (5.0, 5_000, 1)), sample(2, (cpu.into(), at * 1000, started)));
-            prop_assert_eq!(after.usage(&[&before], "n", "p").is_some(), cpu >= 5 && at > 5 && started == 1);
-            prop_assert!(after.usage(&[&before], "", "").is_some());
+            let after = following(&sample(1, (5.0, 5_000, 1)), sample(2, (cpu.into(), at * 1000, started)));
+            prop_assert_eq!(after.usage("n", "p").is_some(), cpu >= 5 && at > 5 && started == 1);
+            prop_assert!(after.usage("", "").is_some());
         }
     }
 }

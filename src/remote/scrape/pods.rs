@@ -237,7 +237,7 @@ impl Total {
         let Some(latest) = &scrapes.latest else { return scrapes.gap };
         let previous = scrapes
             .earlier
-            .first()
+            .as_ref()
             .map(|previous| (&previous.content, (latest.at - previous.at).as_secs_f64()));
         let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
         let (part, window): (f64, Option<i64>) =

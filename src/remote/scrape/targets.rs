@@ -31,11 +31,9 @@ const SHORTEST_IDLE: Duration = Duration::from_secs(75);
 
 /// What one scrape yields.
 pub trait Scraped: Send + Sync + Sized + 'static {
-    /// How many scrapes before the latest are kept.
-    const BASELINES: usize;
-
-    /// Carries over what has to be remembered from the scrape before.
-    fn follow(&mut self, _previous: &Self) {}
+    /// Carries over what has to be remembered from the scrape before. Only one that `is_recent`
+    /// can be the start of a rate.
+    fn follow(&mut self, previous: &Self, is_recent: bool);
 
     /// Roughly the bytes held.
     fn weight(&self) -> usize;
@@ -49,9 +47,9 @@ pub struct Snapshot<T> {
     _charge: Charge,
 }
 
-/// The last good scrapes, newest first, and how the last attempt failed if it did.
+/// The last two good scrapes, and how the last attempt failed if it did.
 struct History<T> {
-    earlier: Vec<Arc<Snapshot<T>>>,
+    earlier: Option<Arc<Snapshot<T>>>,
     latest: Option<Arc<Snapshot<T>>>,
     failure: Option<Failure>,
 }
@@ -65,7 +63,7 @@ pub struct Target<T> {
 
 /// What a target has to show. With a gap that is not staleness, it has no snapshots.
 pub struct Scrapes<T> {
-    pub earlier: Vec<Arc<Snapshot<T>>>,
+    pub earlier: Option<Arc<Snapshot<T>>>,
     pub latest: Option<Arc<Snapshot<T>>>,
     pub gap: Option<Gap>,
 }
@@ -91,7 +89,7 @@ impl<T> Target<T> {
             .or_else(|| is_overdue.then(|| Failure::Timeout.summary()));
         match (cause, age.filter(|age| *age <= settings.max_stale)) {
             (Some(cause), None) => {
-                Scrapes { earlier: Vec::new(), latest: None, gap: Some(Gap::missing(cause)) }
+                Scrapes { earlier: None, latest: None, gap: Some(Gap::missing(cause)) }
             }
             (cause, stale_for) => Scrapes {
                 earlier: history.earlier.clone(),
@@ -154,8 +152,7 @@ impl<T: Scraped> Targets<T> {
                 Failure::PastLimit("targets being scraped", MAX_TARGETS).summary(),
             ));
         }
-        let history =
-            watch::Sender::new(History { earlier: Vec::new(), latest: None, failure: None });
+        let history = watch::Sender::new(History { earlier: None, latest: None, failure: None });
         let target = Arc::new(Target {
             history,
             started: now,
@@ -191,11 +188,8 @@ impl<T: Scraped> Targets<T> {
             }
             target.history.send_modify(|history| match outcome {
                 Ok(snapshot) => {
-                    // A rate over a long outage would hide what is happening now.
-                    let older = history.latest.take().into_iter().chain(history.earlier.drain(..));
-                    let recent =
-                        older.filter(|old| snapshot.at - old.at <= SHORTEST_IDLE.max(4 * interval));
-                    let earlier: Vec<Arc<Snapshot<T>>> = recent.take(T::BASELINES).collect();
+                    let earlier =
+                        history.latest.take().filter(|old| self.is_recent(old, snapshot.at));
                     *history = History { earlier, latest: Some(Arc::new(snapshot)), failure: None };
                 }
                 Err(cause) => history.failure = Some(cause),
@@ -207,6 +201,11 @@ impl<T: Scraped> Targets<T> {
                 return;
             }
         }
+    }
+
+    /// A rate over a long outage would hide what is happening now.
+    fn is_recent(&self, snapshot: &Snapshot<T>, now: Instant) -> bool {
+        now - snapshot.at <= SHORTEST_IDLE.max(4 * self.interval)
     }
 
     /// Returns when the request was sent. `path` is left at where any redirects led.
@@ -241,7 +240,7 @@ impl<T: Scraped> Targets<T> {
         let shared: Arc<Self> = self.clone();
         let parse = move |body: &[u8]| {
             let mut content: T = (shared.parse)(&as_text(body))?;
-            previous.iter().for_each(|previous| content.follow(&previous.content));
+            previous.iter().for_each(|old| content.follow(&old.content, shared.is_recent(old, at)));
             Ok(content)
         };
         let content: T = reply.decode(parse).await?;
@@ -261,7 +260,7 @@ mod tests {
     struct Page(usize);
 
     impl Scraped for Page {
-        const BASELINES: usize = 0;
+        fn follow(&mut self, _: &Self, _: bool) {}
 
         fn weight(&self) -> usize {
             self.0

@@ -38,11 +38,11 @@ impl Source for KubeletSource {
         "scraped"
     }
 
-    /// A wider fetch would scrape nodes that nobody asked about.
     fn needs_warm_up(&self) -> bool {
         true
     }
 
+    /// A wider fetch would scrape nodes that nobody asked about.
     fn can_widen(&self) -> bool {
         false
     }
@@ -72,18 +72,14 @@ impl KubeletSource {
         for ((node, subjects), target) in by_node.iter().zip(targets) {
             let Scrapes { earlier, latest, gap }: Scrapes<KubeletSample> = match target {
                 Ok(target) => target.scrapes(self.targets.settings(), asked_at).await,
-                Err(gap) => Scrapes { earlier: Vec::new(), latest: None, gap: Some(gap) },
+                Err(gap) => Scrapes { earlier: None, latest: None, gap: Some(gap) },
             };
-            let gap: Option<Gap> = gap.or_else(|| {
-                earlier.is_empty().then(|| Gap::missing("waiting for a second sample"))
-            });
-            let baselines: Vec<&KubeletSample> =
-                earlier.iter().map(|snapshot| &snapshot.content).collect();
+            let gap: Option<Gap> = gap
+                .or_else(|| earlier.is_none().then(|| Gap::missing("waiting for a second sample")));
             for (namespace, name, labels) in subjects {
                 let pod: &str = if kind == Kind::Pod { name } else { "" };
-                let measured = latest
-                    .as_ref()
-                    .and_then(|latest| latest.content.usage(&baselines, namespace, pod));
+                let measured =
+                    latest.as_ref().and_then(|latest| latest.content.usage(namespace, pod));
                 let gap = gap.clone().or_else(|| {
                     measured.is_none().then(|| Gap::missing("no rate from its last two samples"))
                 });
