@@ -20,23 +20,29 @@ pub mod tls;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::response::Response;
 use axum::routing::get;
+use http::request::Parts;
 
 pub use app::{App, AppOptions};
 pub use encode::usage::CLUSTER_ANNOTATION;
 pub(crate) use journal::history::{Point, State};
 pub(crate) use routes::explaining::Explanation;
 
-impl App {
-    pub fn router(self: &Arc<Self>) -> Router {
-        routes::all(self.access.is_standalone())
-            .route("/metrics", get(routes::health::own_metrics))
-            .layer(axum::middleware::from_fn_with_state(self.clone(), guard::guard))
-            .with_state(self.clone())
+impl listener::Handler for Arc<App> {
+    fn handle(
+        &self,
+        request: Parts,
+        peer: Arc<auth::Peer>,
+    ) -> impl Future<Output = Response> + Send + use<> {
+        guard::guard(self.clone(), request, peer)
     }
+}
 
+impl App {
     /// Our own metrics and nothing else, for anyone.
     pub fn metrics_router(self: &Arc<Self>) -> Router {
-        Router::new().route("/metrics", get(routes::health::own_metrics)).with_state(self.clone())
+        let app: Arc<Self> = self.clone();
+        Router::new().route("/metrics", get(async move || routes::health::own_metrics(&app)))
     }
 }

@@ -4,11 +4,14 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use axum::Router;
+use axum::response::Response;
 use bytes::Bytes;
 use fleet_metrics::client::tls::certified_key;
-use fleet_metrics::server::listener::Listener;
+use fleet_metrics::server::auth::Peer;
+use fleet_metrics::server::listener::{Handler, Listener};
 use fleet_metrics::server::tls::{TlsOptions, server_config};
+use http::request::Parts;
+use http::{HeaderValue, header};
 
 use crate::harness::http::Caller;
 use crate::harness::process::{Folder, Process, free_port};
@@ -38,15 +41,24 @@ pub async fn start(fleet: &Fleet, ours: &Subject, probe: &Probe) -> Subject {
     Subject { server: server.when_ready().await, aggregator: caller, is_ours: true }
 }
 
+/// A media type and a body.
+#[derive(Clone)]
+struct Constant(HeaderValue, Bytes);
+
+impl Handler for Constant {
+    fn handle(&self, _: Parts, _: Arc<Peer>) -> impl Future<Output = Response> + Send + use<> {
+        let response = Response::builder().header(header::CONTENT_TYPE, &self.0);
+        std::future::ready(response.body(self.1.clone().into()).unwrap())
+    }
+}
+
 pub async fn serve(port: &str) {
     let read = |name: &str| std::fs::read(name).unwrap();
-    let headers =
-        [(http::header::CONTENT_TYPE, http::HeaderValue::try_from(read("content-type")).unwrap())];
-    let body = Bytes::from(read("body"));
+    let answer = Constant(read("content-type").try_into().unwrap(), read("body").into());
     let certificate =
         tokio::sync::watch::channel(certified_key(&read("tls.crt"), &read("tls.key")).unwrap()).1;
     let listener = Listener {
-        router: Router::new().fallback(move || std::future::ready((headers.clone(), body.clone()))),
+        router: answer,
         tls: Some(Arc::new(server_config(certificate, &TlsOptions::default()).unwrap()).into()),
         max_streams: 1000,
         closing: Default::default(),

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, ensure};
-use axum::Router;
 use axum::body::Body;
 use http::{Request, Response, StatusCode, header};
 use serde::Deserialize;
 use serde_json::Value;
-use tower::ServiceExt;
 
 use super::flags::{ServeFlags, parse_timeout};
 use super::kubeconfigs;
@@ -24,6 +23,7 @@ use crate::model::scope::Scope;
 use crate::model::selector::CLUSTER_KEY;
 use crate::reload::Files;
 use crate::server::auth::AccessControl;
+use crate::server::listener::Handler;
 use crate::server::{App, AppOptions};
 
 const MAX_ANSWER_BYTES: usize = 2 << 30;
@@ -59,8 +59,8 @@ pub struct BackendFlags {
 
 enum Route {
     Remote(Client),
-    /// The routes of a server that listens nowhere, and its token.
-    Local(Router, String),
+    /// A server that listens nowhere, and its token.
+    Local(Arc<App>, String),
 }
 
 pub struct Backend {
@@ -175,7 +175,7 @@ impl BackendFlags {
         let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
         let app = App::new(fleet, access, self_signed(&[])?.0, options);
         Ok(Backend {
-            route: Route::Local(app.router(), token),
+            route: Route::Local(app, token),
             default_namespace: agreed.unwrap_or("default").to_owned(),
             names,
             picked,
@@ -245,9 +245,9 @@ impl Route {
                 let sent = client.send(request.body(Default::default())?).await;
                 sent.map_err(|failure| no_server(&failure.to_string()))?.map(Body::new)
             }
-            Self::Local(router, token) => {
+            Self::Local(app, token) => {
                 let request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
-                router.clone().oneshot(request.body(Body::empty())?).await?
+                app.handle(request.body(())?.into_parts().0, Arc::default()).await
             }
         };
         let (head, body) = response.into_parts();

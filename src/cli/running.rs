@@ -156,7 +156,7 @@ impl Server {
         };
         let app: Arc<App> = App::new(fleet.clone(), access, certificate.clone(), app_options);
         let listener = Listener {
-            router: app.router(),
+            router: app.clone(),
             tls: Some(Arc::new(server_config(certificate, &options)?).into()),
             max_streams: Some(flags.http2_max_streams_per_connection)
                 .filter(|count| *count > 0)
@@ -164,8 +164,9 @@ impl Server {
             closing: closing.clone(),
         };
         if let Some(socket) = metrics_socket {
+            let (max_streams, closing) = (listener.max_streams, closing.clone());
             tokio::spawn(
-                Listener { router: app.metrics_router(), tls: None, ..listener.clone() }
+                Listener { router: app.metrics_router(), tls: None, max_streams, closing }
                     .serve(socket),
             );
         }

@@ -198,9 +198,9 @@ fn as_proxies(api: Api, delegates: &Readings, mut pairs: Vec<(u32, &Proxy)>) -> 
         let sample: Sample<'_> = delegates.usage.sample(row);
         let mut writer = BodyWriter::new(&mut body, sample.timestamp(), sample.window());
         for container in
-            sample.parts(Kind::Pod).filter(|it| pod.containers.iter().any(|own| own == it.name))
+            sample.parts(Kind::Pod).filter(|it| pod.containers.iter().any(|own| own == it.name()))
         {
-            writer.part(Kind::Pod, container.name, &container.usage().collect::<Vec<_>>());
+            writer.part(Kind::Pod, container.name(), &container.usage().collect::<Vec<_>>());
         }
         usage.push(Sample { name, labels: &pod.labels, body: &body, ..sample });
     }

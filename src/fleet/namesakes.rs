@@ -108,7 +108,7 @@ fn average(list: &UsageList) -> Result<UsageList, QueryError> {
         for part in samples.iter().flat_map(|(_, sample)| sample.parts(list.kind)) {
             for (resource, amount) in part.usage() {
                 let total: &mut Quantity =
-                    totals.entry(part.name).or_default().entry(resource).or_default();
+                    totals.entry(part.name()).or_default().entry(resource).or_default();
                 *total = total.checked_add(amount.parse()?)?;
             }
         }

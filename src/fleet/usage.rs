@@ -34,6 +34,7 @@ impl UsageList {
     }
 
     /// A sample with the name of its member.
+    #[inline]
     pub fn get(&self, position: usize) -> (&str, Sample<'_>) {
         let (origin, row) = self.order[position];
         let (cluster, set) = &self.origins[origin as usize];
@@ -41,10 +42,9 @@ impl UsageList {
     }
 
     /// Equal only for samples of one member, namespace and set of labels.
-    pub fn likeness_at(&self, position: usize) -> (u32, u32, u32) {
+    pub fn likeness_at(&self, position: usize) -> (u32, u32) {
         let (origin, row) = self.order[position];
-        let (namespace, labels) = self.origins[origin as usize].1.likeness_at(row);
-        (origin, namespace, labels)
+        (origin, self.origins[origin as usize].1.likeness_at(row))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, Sample<'_>)> {
@@ -62,9 +62,10 @@ impl UsageList {
         let mut order: Vec<(u32, u32)> = Vec::with_capacity(rows.iter().map(Vec::len).sum());
         let mut named: Vec<(&str, u32, u32)> = Vec::new();
         for namespace in runs.chunk_by(|a, b| a.0 == b.0) {
+            named.reserve(namespace.iter().map(|(.., run)| run.len()).sum());
             for (_, origin, run) in namespace {
                 let set: &UsageSet = &origins[*origin as usize].1;
-                named.extend(run.iter().map(|row| (set.key_at(*row).1, *origin, *row)));
+                named.extend(run.iter().map(|row| (set.name_at(*row), *origin, *row)));
             }
             named.sort_by_key(|(name, ..)| *name);
             order.extend(named.drain(..).map(|(_, origin, row)| (origin, row)));

@@ -2,8 +2,8 @@
 //! writes to it, and queries only look things up.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
+use crate::model::selector::Selector;
 
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
 
@@ -51,12 +52,26 @@ pub struct Census {
     pub in_cluster: Option<usize>,
 }
 
+/// The objects of one namespace that have the same labels.
+#[derive(Debug)]
+struct Group {
+    count: usize,
+    /// The sum of the [`digest`] of their names.
+    names: u64,
+    /// A pointer for each to hold, which is a third of the labels' size.
+    labels: Arc<Labels>,
+}
+
+fn digest(name: &str) -> u64 {
+    static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
+    HASHER.hash_one(name)
+}
+
 #[derive(Debug, Default)]
 struct Namespace {
     objects: HashMap<Box<str>, Arc<Labels>>,
-    /// Each distinct label set, with the number of objects that share it and a pointer for them,
-    /// which is a third of its size.
-    groups: HashMap<Labels, (usize, Arc<Labels>)>,
+    /// By each distinct label set.
+    groups: HashMap<Labels, Group>,
     /// The sum of its objects' marks.
     marks: u64,
 }
@@ -66,18 +81,20 @@ impl Namespace {
         match pick {
             Pick::All => self.objects.len(),
             Pick::Named(name) => usize::from(self.objects.contains_key(name.as_str())),
-            Pick::Matching(selector) => self
-                .groups
-                .iter()
-                .filter(|(labels, _)| selector.matches(labels))
-                .map(|(_, (count, _))| count)
-                .sum(),
+            Pick::Matching(selector) => self.matching(selector).map(|group| group.count).sum(),
         }
     }
 
-    fn release(&mut self, labels: &Labels) {
+    fn matching<'a>(&'a self, selector: &'a Selector) -> impl Iterator<Item = &'a Group> {
+        self.groups.iter().filter(|(labels, _)| selector.matches(labels)).map(|(_, group)| group)
+    }
+
+    fn release(&mut self, name: &str, labels: &Labels) {
         match self.groups.get_mut(labels) {
-            Some((count, _)) if *count > 1 => *count -= 1,
+            Some(group) if group.count > 1 => {
+                group.count -= 1;
+                group.names = group.names.wrapping_sub(digest(name));
+            }
             _ => drop(self.groups.remove(labels)),
         }
     }
@@ -122,12 +139,11 @@ impl Objects {
             Some(space) => space,
             None => self.namespaces.entry(namespace.into()).or_default(),
         };
-        let (count, shared) =
-            space.groups.entry(labels).or_insert_with_key(|it| (0, Arc::new(it.clone())));
-        let shared: Arc<Labels> = shared.clone();
-        *count += 1;
-        match space.objects.insert(name.into(), shared) {
-            Some(old) => space.release(&old),
+        let new = |labels: &Labels| Group { count: 0, names: 0, labels: Arc::new(labels.clone()) };
+        let group: &mut Group = space.groups.entry(labels).or_insert_with_key(new);
+        (group.count, group.names) = (group.count + 1, group.names.wrapping_add(digest(name)));
+        match space.objects.insert(name.into(), group.labels.clone()) {
+            Some(old) => space.release(name, &old),
             None => {
                 space.marks = space.marks.wrapping_add(mark(name, uid));
                 self.total += 1;
@@ -138,7 +154,7 @@ impl Objects {
     fn remove(&mut self, namespace: &str, name: &str, uid: &str) {
         let Some(space) = self.namespaces.get_mut(namespace) else { return };
         let Some(labels) = space.objects.remove(name) else { return };
-        space.release(&labels);
+        space.release(name, &labels);
         space.marks = space.marks.wrapping_sub(mark(name, uid));
         self.total -= 1;
         if space.objects.is_empty() {
@@ -326,16 +342,25 @@ impl Index {
     pub fn is_covered_by<'a>(
         &self,
         query: &Query,
-        found: impl Iterator<Item = (&'a str, &'a str)>,
+        found: impl Iterator<Item = (&'a str, &'a str)> + Clone,
     ) -> bool {
         let (state, namespace) = (self.state.read(), query.namespace.as_deref());
+        if state.coverage(namespace) != Coverage::Live {
+            return false;
+        }
         let own: Option<&Namespace> = namespace.and_then(|name| state.objects.namespaces.get(name));
+        // Mostly they are the very same objects, which shows without a lookup for each.
+        if let (Some(own), Pick::Matching(selector)) = (own, &query.pick) {
+            let indexed: u64 = own.matching(selector).map(|it| it.names).fold(0, u64::wrapping_add);
+            if indexed == found.clone().map(|(_, name)| digest(name)).fold(0, u64::wrapping_add) {
+                return true;
+            }
+        }
         let known = found.filter(|(space, name)| match own {
             Some(own) => own.objects.contains_key(*name),
             None => state.objects.labels(space, name).is_some(),
         });
-        state.coverage(namespace) == Coverage::Live
-            && known.count() >= state.objects.count(namespace, &query.pick)
+        known.count() >= state.objects.count(namespace, &query.pick)
     }
 }
 

@@ -1,20 +1,32 @@
 //! A compact label set, shared between the objects that carry it.
 
 use std::borrow::Cow;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// One allocation, and cheap to clone.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, Eq, PartialOrd, Ord)]
 pub struct Labels {
     /// Keys and values in key order, each ended by a NUL.
     packed: Arc<str>,
     /// The [`pair_bits`] of every label. With them most selectors are turned down without a visit
     /// to `packed`, which would usually miss the processor's cache.
     bits: u64,
+}
+
+impl PartialEq for Labels {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_shared_with(other) || self.bits == other.bits && self.packed == other.packed
+    }
+}
+
+impl Hash for Labels {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.packed.hash(state);
+    }
 }
 
 /// Two of 64 bits, chosen by a hash of one label.

@@ -16,6 +16,7 @@ pub enum Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    #[inline]
     pub fn bytes(self) -> Result<&'a [u8], Malformed> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
@@ -28,7 +29,15 @@ impl<'a> Field<'a> {
         std::str::from_utf8(self.bytes()?).map_err(|_| Malformed)
     }
 
+    /// Checks as [`Self::text`] does. For short ASCII it costs a fraction of making a `str`.
+    #[inline(always)]
+    pub fn utf8(self) -> Result<&'a [u8], Malformed> {
+        let bytes: &[u8] = self.bytes()?;
+        if bytes.is_ascii() { Ok(bytes) } else { self.text().map(str::as_bytes) }
+    }
+
     /// Field 1 of a `Time` or `Duration` message; `None` if the message leaves it unset.
+    #[inline]
     pub fn wrapped_number(self) -> Result<Option<i64>, Malformed> {
         for field in Fields(self.bytes()?) {
             if let (1, Field::Number(number)) = field? {
@@ -39,7 +48,7 @@ impl<'a> Field<'a> {
     }
 
     /// Fields 1 and 2, as in a map entry or a type's `apiVersion` and `kind`.
-    #[inline]
+    #[inline(always)]
     pub fn pair(self) -> Result<(Self, Self), Malformed> {
         let mut pair = (Self::Bytes(&[]), Self::Bytes(&[]));
         for field in Fields(self.bytes()?) {
@@ -75,7 +84,7 @@ impl<'a> Fields<'a> {
         None
     }
 
-    #[inline]
+    #[inline(never)]
     fn field(&mut self) -> Option<(u64, Field<'a>)> {
         let tag: u64 = self.varint()?;
         let length: usize = match tag & 7 {
@@ -92,15 +101,22 @@ impl<'a> Fields<'a> {
 impl<'a> Iterator for Fields<'a> {
     type Item = Result<(u64, Field<'a>), Malformed>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
+        // Nearly every field is short bytes with a low number.
+        if let [tag @ ..0x80, length @ ..0x80, rest @ ..] = self.0
+            && tag & 7 == 2
+            && let Some((bytes, rest)) = rest.split_at_checked(usize::from(*length))
+        {
+            self.0 = rest;
+            return Some(Ok((u64::from(tag >> 3), Field::Bytes(bytes))));
+        }
         if self.0.is_empty() {
             return None;
         }
-        let field = self.field();
-        if field.is_none() {
-            self.0 = &[];
-        }
+        let mut rest = Self(self.0);
+        let field = rest.field();
+        self.0 = if field.is_some() { rest.0 } else { &[] };
         Some(field.ok_or(Malformed))
     }
 }

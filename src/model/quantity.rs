@@ -43,6 +43,15 @@ impl Quantity {
         Self { nanos, format: Format::Decimal }
     }
 
+    /// [`FromStr`] for text that is held as bytes.
+    #[inline]
+    pub fn from_utf8(text: &[u8]) -> Result<Self, QuantityError> {
+        match parse_plain(text) {
+            Some(plain) => Ok(plain),
+            None => str::from_utf8(text).map_err(|_| QuantityError::Malformed)?.parse(),
+        }
+    }
+
     pub fn nanos(self) -> i128 {
         self.nanos
     }
@@ -87,7 +96,7 @@ impl FromStr for Quantity {
         if text.is_empty() || text.len() > MAX_TEXT_LENGTH {
             return Err(QuantityError::Malformed);
         }
-        if let Some(plain) = parse_plain(text) {
+        if let Some(plain) = parse_plain(text.as_bytes()) {
             return Ok(plain);
         }
         let (whole, rest) = split_digits(text.strip_prefix(['+', '-']).unwrap_or(text));
@@ -116,16 +125,21 @@ impl FromStr for Quantity {
 }
 
 /// Nearly every quantity is a short count with a common suffix, which needs no long arithmetic.
-fn parse_plain(text: &str) -> Option<Quantity> {
-    let (digits, suffix) = split_digits(text);
-    let (format, nanos_per_step): (Format, u64) = match suffix {
-        "n" => (Format::Decimal, 1),
-        "m" => (Format::Decimal, 1_000_000),
-        "" => (Format::Decimal, 1_000_000_000),
-        "Ki" => (Format::Binary, 1_024_000_000_000),
-        _ => return None,
+#[inline]
+fn parse_plain(text: &[u8]) -> Option<Quantity> {
+    let (format, nanos_per_step, digits): (Format, u64, &[u8]) = match text {
+        [digits @ .., b'n'] => (Format::Decimal, 1, digits),
+        [digits @ .., b'm'] => (Format::Decimal, 1_000_000, digits),
+        [digits @ .., b'K', b'i'] => (Format::Binary, 1_024_000_000_000, digits),
+        digits => (Format::Decimal, 1_000_000_000, digits),
     };
-    let steps: u64 = digits.parse().ok().filter(|_| digits.len() <= 15)?;
+    if !(1..=15).contains(&digits.len()) {
+        return None;
+    }
+    let append = |steps: u64, digit: &u8| {
+        digit.is_ascii_digit().then(|| steps * 10 + u64::from(digit - b'0'))
+    };
+    let steps: u64 = digits.iter().try_fold(0, append)?;
     Some(Quantity { nanos: i128::from(steps) * i128::from(nanos_per_step), format })
 }
 

@@ -33,13 +33,16 @@ impl Sum {
         let (mut items, mut nanos): (usize, [i128; 2]) = Default::default();
         for sample in samples {
             items += 1;
-            for (resource, amount) in sample.parts(kind).flat_map(|part| part.usage()) {
-                let sum: &mut i128 = match resource {
-                    "cpu" => &mut nanos[0],
-                    "memory" => &mut nanos[1],
-                    _ => continue,
-                };
-                *sum = sum.saturating_add(amount.parse().map_or(0, Quantity::nanos));
+            for part in sample.parts(kind) {
+                for (resource, amount) in part.usage_utf8() {
+                    let sum: &mut i128 = match resource {
+                        b"cpu" => &mut nanos[0],
+                        b"memory" => &mut nanos[1],
+                        _ => continue,
+                    };
+                    *sum =
+                        sum.saturating_add(Quantity::from_utf8(amount).map_or(0, Quantity::nanos));
+                }
             }
         }
         let [value, memory] = nanos.map(Quantity::from_nanos);

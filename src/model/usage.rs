@@ -3,6 +3,7 @@
 //! A sample's timestamp, window and usage are kept as fields 2 to 4 of its protobuf message.
 //! That is the smallest form, and the one that autoscalers ask for.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -16,7 +17,8 @@ use super::query::{Kind, Pick};
 #[derive(Clone, Debug, Default)]
 pub struct UsageSet {
     rows: Vec<Row>,
-    /// Where each is in `namespace_names`, and its rows.
+    runs: Vec<Run>,
+    /// Where each is in `namespace_names`, and its runs.
     namespaces: Vec<(Range<u32>, Range<u32>)>,
     namespace_names: String,
     label_sets: Vec<Labels>,
@@ -27,11 +29,19 @@ pub struct UsageSet {
 /// Positions in the other fields of a [`UsageSet`]. Replies are capped far below 4 GiB.
 #[derive(Clone, Debug)]
 struct Row {
-    namespace: u32,
-    labels: u32,
+    run: u32,
     /// Each begins where that of the row before ends.
     name_end: u32,
     body_end: u32,
+}
+
+/// Neighbouring rows of one namespace and set of labels, as replicas are. A selector is matched
+/// once for each.
+#[derive(Clone, Debug)]
+struct Run {
+    namespace: u32,
+    labels: u32,
+    rows: Range<u32>,
 }
 
 fn span(range: &Range<u32>) -> Range<usize> {
@@ -43,96 +53,94 @@ impl UsageSet {
         self.rows.len()
     }
 
+    fn run_at(&self, position: u32) -> &Run {
+        &self.runs[self.rows[position as usize].run as usize]
+    }
+
     pub fn share_namespace(&self, first: u32, second: u32) -> bool {
-        self.rows[first as usize].namespace == self.rows[second as usize].namespace
+        self.run_at(first).namespace == self.run_at(second).namespace
     }
 
     /// Equal only for samples of one namespace and set of labels.
-    pub fn likeness_at(&self, position: u32) -> (u32, u32) {
-        let Row { namespace, labels, .. } = self.rows[position as usize];
-        (namespace, labels)
+    pub fn likeness_at(&self, position: u32) -> u32 {
+        self.rows[position as usize].run
     }
 
     /// Roughly the bytes held.
     pub fn weight(&self) -> usize {
         let labels: usize = self.label_sets.iter().map(Labels::weight).sum();
-        size_of_val(self.rows.as_slice()) + self.names.len() + self.bodies.len() + labels
+        size_of_val(&self.rows[..])
+            + size_of_val(&self.runs[..])
+            + self.names.len()
+            + self.bodies.len()
+            + labels
     }
 
     /// A sample's namespace and name.
+    #[inline]
     pub fn key_at(&self, position: u32) -> (&str, &str) {
-        let (row, (name_start, _)) = (&self.rows[position as usize], self.starts(position));
-        (
-            &self.namespace_names[span(&self.namespaces[row.namespace as usize].0)],
-            &self.names[span(&(name_start..row.name_end))],
-        )
+        let (namespace, _) = &self.namespaces[self.run_at(position).namespace as usize];
+        (&self.namespace_names[span(namespace)], self.name_at(position))
     }
 
+    #[inline]
+    pub fn name_at(&self, position: u32) -> &str {
+        &self.names[span(&(self.starts(position).0..self.rows[position as usize].name_end))]
+    }
+
+    #[inline]
     pub fn sample(&self, position: u32) -> Sample<'_> {
-        let row: &Row = &self.rows[position as usize];
         let (namespace, name) = self.key_at(position);
-        let labels: &Labels = &self.label_sets[row.labels as usize];
-        Sample {
-            namespace,
-            name,
-            labels,
-            body: &self.bodies[span(&(self.starts(position).1..row.body_end))],
-        }
+        let body: Range<u32> = self.starts(position).1..self.rows[position as usize].body_end;
+        let labels: &Labels = &self.label_sets[self.run_at(position).labels as usize];
+        Sample { namespace, name, labels, body: &self.bodies[span(&body)] }
     }
 
     /// The positions of the samples in `namespace`, or in all, that `pick` admits.
     pub fn select(&self, namespace: Option<&str>, pick: &Pick) -> Vec<u32> {
-        let range: Range<usize> = namespace.map_or(0..self.rows.len(), |wanted| {
+        let runs: Range<usize> = namespace.map_or(0..self.runs.len(), |wanted| {
             let found = self
                 .namespaces
                 .binary_search_by(|(name, _)| self.namespace_names[span(name)].cmp(wanted));
             found.map_or(0..0, |position| span(&self.namespaces[position].1))
         });
-        pick.select(
-            range.start as u32..range.end as u32,
-            |position| self.key_at(position).1,
-            |position| Some(&self.label_sets[self.rows[position as usize].labels as usize]),
-        )
+        let mut positions: Vec<u32> = Vec::new();
+        for Run { labels, rows, .. } in &self.runs[runs] {
+            match pick {
+                Pick::Matching(it) if !it.matches(&self.label_sets[*labels as usize]) => {}
+                Pick::Matching(_) | Pick::All => positions.extend(rows.clone()),
+                Pick::Named(name) => {
+                    positions.extend(rows.clone().filter(|at| self.name_at(*at) == name))
+                }
+            }
+        }
+        positions
     }
 
     /// Gives the samples that have no labels those that `labels_of` knows for their namespace and
     /// name. Returns whether it knew them all.
     pub fn fill_labels(&mut self, labels_of: impl Fn(&str, &str) -> Option<Labels>) -> bool {
-        let mut knew_all: bool = true;
-        for position in 0..self.rows.len() {
-            let sample: Sample<'_> = self.sample(position as u32);
-            if !sample.labels.is_empty() {
-                continue;
-            }
-            let Some(labels) = labels_of(sample.namespace, sample.name) else {
-                knew_all = false;
-                continue;
-            };
-            if self.label_sets.last() != Some(&labels) {
-                self.label_sets.push(labels);
-            }
-            self.rows[position].labels = self.label_sets.len() as u32 - 1;
+        if !self.label_sets.iter().any(Labels::is_empty) {
+            return true;
         }
+        let (mut filled, mut knew_all) = (UsageSetBuilder::default(), true);
+        for sample in (0..self.count() as u32).map(|position| self.sample(position)) {
+            let known: Option<Labels> = match sample.labels.is_empty() {
+                true => labels_of(sample.namespace, sample.name),
+                false => Some(sample.labels.clone()),
+            };
+            knew_all &= known.is_some();
+            filled.push(Sample { labels: known.as_ref().unwrap_or(sample.labels), ..sample });
+        }
+        *self = filled.finish();
         knew_all
     }
 
     /// Where a row's name and its body begin.
+    #[inline]
     fn starts(&self, position: u32) -> (u32, u32) {
         let before: Option<&Row> = position.checked_sub(1).map(|at| &self.rows[at as usize]);
         before.map_or((0, 0), |row| (row.name_end, row.body_end))
-    }
-
-    /// Counts the next row into its namespace, and returns that namespace's position.
-    fn enter_namespace(&mut self, name: &str) -> u32 {
-        if self.namespaces.last().is_none_or(|(last, _)| self.namespace_names[span(last)] != *name)
-        {
-            let (start, row) = (self.namespace_names.len() as u32, self.rows.len() as u32);
-            self.namespace_names.push_str(name);
-            self.namespaces.push((start..self.namespace_names.len() as u32, row..row));
-        }
-        let last: usize = self.namespaces.len() - 1;
-        self.namespaces[last].1.end += 1;
-        last as u32
     }
 }
 
@@ -144,29 +152,51 @@ pub struct UsageSetBuilder {
 }
 
 impl UsageSetBuilder {
+    /// Makes room for the samples of a protobuf reply of this size.
+    pub fn reserve(&mut self, reply_bytes: usize) {
+        self.set.rows.reserve(reply_bytes / 160);
+        self.set.names.reserve(reply_bytes / 6);
+        self.set.bodies.reserve(reply_bytes / 2);
+    }
+
     /// Adds a sample whose body was written by a [`BodyWriter`].
     pub fn push(&mut self, sample: Sample<'_>) {
+        let set: &UsageSet = &self.set;
+        let last: Option<Sample<'_>> = (set.count() as u32).checked_sub(1).map(|at| set.sample(at));
+        let namespace: Ordering =
+            last.map_or(Ordering::Less, |it| it.namespace.cmp(sample.namespace));
+        let name = || last.map_or(Ordering::Less, |last| last.name.cmp(sample.name));
+        self.is_shuffled |= namespace.then_with(name) != Ordering::Less;
+        if namespace.is_ne() || last.is_none_or(|last| last.labels != sample.labels) {
+            self.begin_run(sample, namespace.is_ne());
+        }
         let set: &mut UsageSet = &mut self.set;
-        let is_in_order: bool = (set.count() as u32)
-            .checked_sub(1)
-            .is_none_or(|last| set.key_at(last) < (sample.namespace, sample.name));
-        self.is_shuffled |= !is_in_order;
-        let namespace: u32 = set.enter_namespace(sample.namespace);
-        let labels: u32 = match set.label_sets.last() {
-            Some(last) if last.is_shared_with(sample.labels) => set.label_sets.len() as u32 - 1,
-            _ => *self.label_positions.entry(sample.labels.clone()).or_insert_with(|| {
-                set.label_sets.push(sample.labels.clone());
-                set.label_sets.len() as u32 - 1
-            }),
-        };
+        let run: usize = set.runs.len() - 1;
+        set.runs[run].rows.end += 1;
         set.names.push_str(sample.name);
         set.bodies.extend_from_slice(sample.body);
         set.rows.push(Row {
-            namespace,
-            labels,
+            run: run as u32,
             name_end: set.names.len() as u32,
             body_end: set.bodies.len() as u32,
         });
+    }
+
+    fn begin_run(&mut self, first: Sample<'_>, begins_namespace: bool) {
+        let set: &mut UsageSet = &mut self.set;
+        let (row, run) = (set.rows.len() as u32, set.runs.len() as u32);
+        if begins_namespace {
+            let start: u32 = set.namespace_names.len() as u32;
+            set.namespace_names.push_str(first.namespace);
+            set.namespaces.push((start..set.namespace_names.len() as u32, run..run));
+        }
+        let namespace: usize = set.namespaces.len() - 1;
+        set.namespaces[namespace].1.end += 1;
+        let labels: u32 = *self.label_positions.entry(first.labels.clone()).or_insert_with(|| {
+            set.label_sets.push(first.labels.clone());
+            set.label_sets.len() as u32 - 1
+        });
+        set.runs.push(Run { namespace: namespace as u32, labels, rows: row..row });
     }
 
     pub fn finish(self) -> UsageSet {
@@ -196,8 +226,13 @@ impl<'a> BodyWriter<'a> {
         Self(buffer)
     }
 
-    /// Adds a pod's container. For a node, call it once; `name` is then unused.
-    pub fn part(&mut self, kind: Kind, name: &str, usage: &[(impl AsRef<str>, impl AsRef<str>)]) {
+    /// Adds a pod's container. For a node, call it once; `name` is then unused. All is UTF-8.
+    pub fn part(
+        &mut self,
+        kind: Kind,
+        name: impl AsRef<[u8]>,
+        usage: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)],
+    ) {
         let write_usage = |out: &mut Vec<u8>, number: u8| {
             for (resource, amount) in usage {
                 out.message_field(number, |entry| {
@@ -228,13 +263,14 @@ pub struct Sample<'a> {
 /// A pod's container, or the whole of a node.
 #[derive(Clone, Copy, Debug)]
 pub struct Part<'a> {
-    pub name: &'a str,
+    pub name_utf8: &'a [u8],
     message: &'a [u8],
     usage_field: u64,
 }
 
+#[inline]
 fn repeated(message: &[u8], wanted: u64) -> impl Iterator<Item = Field<'_>> {
-    Fields(message).flatten().filter(move |(number, _)| *number == wanted).map(|(_, field)| field)
+    Fields(message).filter_map(move |field| Some(field.ok().filter(|(it, _)| *it == wanted)?.1))
 }
 
 impl<'a> Sample<'a> {
@@ -248,23 +284,42 @@ impl<'a> Sample<'a> {
         GoDuration(nanos.unwrap_or_default())
     }
 
+    #[inline]
     pub fn parts(self, kind: Kind) -> impl Iterator<Item = Part<'a>> {
-        let node =
-            (kind == Kind::Node).then_some(Part { name: "", message: self.body, usage_field: 4 });
+        let node = (kind == Kind::Node).then_some(Part {
+            name_utf8: b"",
+            message: self.body,
+            usage_field: 4,
+        });
         let containers = repeated(if kind == Kind::Pod { self.body } else { &[] }, 4);
         node.into_iter().chain(containers.filter_map(|field| {
             let message: &[u8] = field.bytes().ok()?;
-            Some(Part { name: repeated(message, 1).next()?.text().ok()?, message, usage_field: 2 })
+            Some(Part {
+                name_utf8: repeated(message, 1).next()?.bytes().ok()?,
+                message,
+                usage_field: 2,
+            })
         }))
     }
 }
 
 impl<'a> Part<'a> {
+    pub fn name(self) -> &'a str {
+        str::from_utf8(self.name_utf8).unwrap_or_default()
+    }
+
     /// Each resource with its amount, in the member's own spelling.
     pub fn usage(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let text = |bytes: &'a [u8]| str::from_utf8(bytes).unwrap_or_default();
+        self.usage_utf8().map(move |(resource, amount)| (text(resource), text(amount)))
+    }
+
+    /// The same without checking the text again, for what every answer does.
+    #[inline]
+    pub fn usage_utf8(self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
         repeated(self.message, self.usage_field).filter_map(|entry| {
             let (resource, quantity) = entry.pair().ok()?;
-            Some((resource.text().ok()?, quantity.pair().ok()?.0.text().ok()?))
+            Some((resource.bytes().ok()?, quantity.pair().ok()?.0.bytes().ok()?))
         })
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Request, State};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::body::{Body, HttpBody};
+use axum::response::Response;
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use tokio::time::{Instant, timeout_at};
 
@@ -15,25 +15,32 @@ use super::auth::user::{ANONYMOUS, User};
 use super::call::Call;
 use super::encode::status::render;
 use super::in_flight::Place;
-use super::negotiate::{Encoding, negotiate};
+use super::negotiate::negotiate;
 use super::request::RequestInfo;
+use super::routes;
 use super::status::ApiError;
 use crate::model::query::MEMBER_READ_HEADER;
 
 /// Lets a handler that stopped waiting at the deadline still send what it has.
 const WRAP_UP: Duration = Duration::from_millis(500);
 
-pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+/// No route reads a request's body.
+pub async fn guard(app: Arc<App>, mut request: Parts, peer: Arc<Peer>) -> Response {
     let began = Instant::now();
-    let encoding: Encoding = negotiate(request.headers(), &[]).unwrap_or_default().encoding;
     let mut audit_id: HeaderValue =
-        request.headers().get("audit-id").cloned().unwrap_or_else(new_audit_id);
+        request.headers.get("audit-id").cloned().unwrap_or_else(new_audit_id);
     // This keeps it out of HTTP/2's table, where it would push out the headers that repeat.
     audit_id.set_sensitive(true);
-    let (method, uri) = (request.method().clone(), request.uri().clone());
-    let mut response: Response = admit(&app, request, next).await.into_response();
-    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        response = render(&error, encoding);
+    let accept: Option<HeaderValue> = request.headers.get(header::ACCEPT).cloned();
+    let mut response: Response = admit(&app, &mut request, &peer).await.unwrap_or_else(|error| {
+        let accepted: HeaderMap = accept.into_iter().map(|it| (header::ACCEPT, it)).collect();
+        render(&error, negotiate(&accepted, &[]).unwrap_or_default().encoding)
+    });
+    let Parts { method, uri, .. } = &request;
+    if method == Method::HEAD {
+        let length: Option<u64> =
+            std::mem::replace(response.body_mut(), Body::empty()).size_hint().exact();
+        response.headers_mut().extend(length.map(|it| (header::CONTENT_LENGTH, it.into())));
     }
     let headers: &mut HeaderMap = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
@@ -44,22 +51,21 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     response
 }
 
-async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, ApiError> {
-    if request.headers().contains_key(MEMBER_READ_HEADER) {
+async fn admit(app: &Arc<App>, request: &mut Parts, peer: &Peer) -> Result<Response, ApiError> {
+    if request.headers.contains_key(MEMBER_READ_HEADER) {
         return Err(ApiError::new(
             StatusCode::LOOP_DETECTED,
             "this is a fleet's merged view, and cannot be a member of a fleet",
         ));
     }
-    let info = RequestInfo::parse(request.method(), request.uri())?;
+    let info = RequestInfo::parse(&request.method, &request.uri)?;
     let deadline: Instant = info.deadline + WRAP_UP;
-    let headers: HeaderMap = std::mem::take(request.headers_mut());
-    let peer: Arc<Peer> = request.extensions_mut().remove().unwrap_or_default();
+    let headers: HeaderMap = std::mem::take(&mut request.headers);
     let answer = async {
         let (user, place): (Arc<User>, Option<Place>) = if app.access.is_open_path(&info) {
             (User::anonymous(), None)
         } else {
-            let caller: Arc<User> = app.access.authenticate(&peer, &headers).await?;
+            let caller: Arc<User> = app.access.authenticate(peer, &headers).await?;
             if caller.name() != ANONYMOUS {
                 peer.seat.keep();
             }
@@ -70,13 +76,12 @@ async fn admit(app: &App, mut request: Request, next: Next) -> Result<Response, 
                 .transpose()?;
             (app.access.admit(caller, &headers, &info).await?, place)
         };
-        if ![Method::GET, Method::HEAD].contains(request.method()) && info.target.is_none() {
-            return Err(ApiError::not_allowed(request.method().as_str()));
+        if ![Method::GET, Method::HEAD].contains(&request.method) && info.target.is_none() {
+            return Err(ApiError::not_allowed(request.method.as_str()));
         }
-        let upgrade = request.extensions_mut().remove();
+        let upgrade = request.extensions.remove();
         let call = Call { info, user, headers, upgrade, _place: place };
-        request.extensions_mut().insert(Arc::new(call));
-        Ok(next.run(request).await)
+        routes::serve(app, Arc::new(call)).await
     };
     let timed_out = |_| {
         ApiError::new(StatusCode::GATEWAY_TIMEOUT, "the request did not finish within its timeout")

@@ -1,9 +1,14 @@
 //! Accepts connections within limits, and drains them at shutdown.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
+use axum::response::Response;
+use futures_util::FutureExt;
+use http::request::Parts;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
@@ -27,9 +32,29 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(100);
 /// Inside Kubernetes' default grace period of 30 seconds.
 const LONGEST_DRAIN: Duration = Duration::from_secs(20);
 
+/// Answers a request, whose body it does not read.
+pub trait Handler: Clone + Send + Sync + 'static {
+    fn handle(
+        &self,
+        request: Parts,
+        peer: Arc<Peer>,
+    ) -> impl Future<Output = Response> + Send + use<Self>;
+}
+
+impl Handler for Router {
+    fn handle(
+        &self,
+        request: Parts,
+        _: Arc<Peer>,
+    ) -> impl Future<Output = Response> + Send + use<> {
+        let answer = self.clone().oneshot(http::Request::from_parts(request, Body::empty()));
+        answer.map(|Ok(response)| response)
+    }
+}
+
 #[derive(Clone)]
-pub struct Listener {
-    pub router: Router,
+pub struct Listener<H = Router> {
+    pub router: H,
     /// `None` serves plain HTTP.
     pub tls: Option<TlsAcceptor>,
     pub max_streams: u32,
@@ -37,7 +62,7 @@ pub struct Listener {
     pub closing: CancellationToken,
 }
 
-impl Listener {
+impl<H: Handler> Listener<H> {
     pub async fn serve(self, socket: TcpListener) {
         let (connections, mut seats) = (TaskTracker::new(), Seats::default());
         while let Some(accepted) = self.closing.run_until_cancelled(socket.accept()).await {
@@ -91,10 +116,11 @@ impl Listener {
         let has_asked = || *idle_at.lock() > Instant::now() + HANDSHAKE_TIMEOUT;
         let service = hyper::service::service_fn({
             let idle_at: Arc<Mutex<Instant>> = idle_at.clone();
-            move |mut request: http::Request<Incoming>| {
+            move |request: http::Request<Incoming>| {
                 *idle_at.lock() = Instant::now() + IDLE_TIMEOUT;
-                request.extensions_mut().insert(peer.clone());
-                router.clone().oneshot(request)
+                // Boxed, since its task would otherwise copy it several times.
+                Box::pin(router.handle(request.into_parts().0, peer.clone()))
+                    .map(Ok::<_, Infallible>)
             }
         });
         let mut builder = Builder::new(TokioExecutor::new());

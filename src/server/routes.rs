@@ -13,10 +13,6 @@ mod values;
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use axum::routing::get;
-use axum::{Extension, Router};
-
 use super::app::App;
 use super::call::Call;
 use super::encode::Document;
@@ -26,32 +22,9 @@ use super::status::ApiError;
 use crate::model::query::Api;
 use asking::{Handled, require_read};
 
-pub fn all(is_standalone: bool) -> Router<Arc<App>> {
-    let router = Router::new()
-        .route("/healthz", get(health::live))
-        .route("/livez", get(health::live))
-        .route("/readyz", get(health::ready))
-        .route("/version", get(health::version))
-        .route("/version/", get(health::version))
-        .route("/openapi/v2", get(openapi::v2))
-        .route("/openapi/v3", get(openapi::v3_index))
-        .route("/openapi/v3/apis/{group}/{version}", get(openapi::v3))
-        .fallback(api);
-    if is_standalone {
-        // Python's client ends these with a slash.
-        ["", "/"].into_iter().fold(router, |router, end| {
-            router
-                .route(&format!("/api{end}"), get(core::versions))
-                .route(&format!("/api/v1{end}"), get(core::resources))
-        })
-    } else {
-        router
-    }
-}
-
-/// Resource paths are routed by the attributes that were authorized, not matched a second time.
-async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>) -> Handled {
-    let Some(target) = &call.info.target else { return discovery::serve(&app, &call) };
+/// Routes by the attributes that were authorized, so that no path is read in two ways.
+pub async fn serve(app: &Arc<App>, call: Arc<Call>) -> Handled {
+    let Some(target) = &call.info.target else { return serve_path(app, &call) };
     let served: Option<Api> = Api::of_group(&target.group)
         .filter(|api| api.versions().contains(&target.version.as_str()));
     match served {
@@ -60,16 +33,34 @@ async fn api(State(app): State<Arc<App>>, Extension(call): Extension<Arc<Call>>)
             if matches!(&*target.resource, "agents" | "replicas")
                 && target.subresource == "proxy" =>
         {
-            Box::pin(agents::serve(&app, &call, target)).await
+            Box::pin(agents::serve(app, &call, target)).await
         }
-        Some(Api::Resource) if target.resource == "clusters" => clusters(&app, &call, target),
-        Some(Api::Resource) => usage::serve(&app, &call, target).await,
-        Some(Api::Custom) => values::custom(&app, &call, target).await,
-        Some(Api::External) => values::external(&app, &call, target).await,
+        Some(Api::Resource) if target.resource == "clusters" => clusters(app, &call, target),
+        Some(Api::Resource) => usage::serve(app, &call, target).await,
+        Some(Api::Custom) => values::custom(app, &call, target).await,
+        Some(Api::External) => values::external(app, &call, target).await,
         None if app.access.is_standalone() && target.group.is_empty() && target.version == "v1" => {
-            core::serve(&app, &call, target).await
+            core::serve(app, &call, target).await
         }
         None => Err(ApiError::no_such_path()),
+    }
+}
+
+fn serve_path(app: &App, call: &Call) -> Handled {
+    match call.info.path.as_str() {
+        "/healthz" | "/livez" => Ok(health::live()),
+        "/readyz" => health::ready(app),
+        "/version" | "/version/" => Ok(health::version()),
+        "/metrics" => Ok(health::own_metrics(app)),
+        "/openapi/v2" => openapi::v2(call),
+        "/openapi/v3" => openapi::v3_index(call),
+        // Python's client ends these with a slash.
+        "/api" | "/api/" if app.access.is_standalone() => core::versions(call),
+        "/api/v1" | "/api/v1/" if app.access.is_standalone() => core::resources(call),
+        path => match path.strip_prefix("/openapi/v3/apis/") {
+            Some(group_version) => openapi::v3(call, group_version),
+            None => discovery::serve(app, call),
+        },
     }
 }
 

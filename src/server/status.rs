@@ -1,6 +1,5 @@
 //! The errors that callers get.
 
-use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 
 use crate::model::text::printable;
@@ -58,14 +57,5 @@ impl ApiError {
             504 => "Timeout",
             _ => "InternalError",
         }
-    }
-}
-
-/// The guard knows what the client accepts, and renders the error from this extension.
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response: Response = self.code.into_response();
-        response.extensions_mut().insert(self);
-        response
     }
 }

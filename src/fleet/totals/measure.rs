@@ -90,7 +90,7 @@ impl Total {
         let resource: &str = self.measure.resource()?.name();
         let mut amounts = sample
             .parts(Kind::Pod)
-            .filter(|part| self.container.as_ref().is_none_or(|name| name == part.name))
+            .filter(|part| self.container.as_ref().is_none_or(|name| name == part.name()))
             .map(|part| part.usage().find(|(own, _)| *own == resource)?.1.parse::<Quantity>().ok());
         let first: Quantity = amounts.next()??;
         Some(Reading {

@@ -30,11 +30,12 @@ impl<K: PartialEq> Repeated<K> {
 pub trait AppendJson {
     /// Text that is already JSON.
     fn raw(&mut self, json: &str) -> &mut Self;
-    fn string(&mut self, text: &str) -> &mut Self;
+    /// `text` is UTF-8.
+    fn string(&mut self, text: impl AsRef<[u8]>) -> &mut Self;
     /// A string from a value that never prints a character in need of escaping.
     fn printed(&mut self, value: impl Display) -> &mut Self;
     fn value(&mut self, value: &impl Serialize) -> &mut Self;
-    fn object<'a>(&mut self, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> &mut Self;
+    fn object<T: AsRef<[u8]>>(&mut self, pairs: impl Iterator<Item = (T, T)>) -> &mut Self;
     /// Unix seconds in RFC 3339, or `null`.
     fn time(&mut self, seconds: Option<i64>) -> &mut Self;
 }
@@ -48,12 +49,16 @@ impl AppendJson for Vec<u8> {
     }
 
     #[inline]
-    fn string(&mut self, text: &str) -> &mut Self {
+    fn string(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
+        let text: &[u8] = text.as_ref();
         // No early exit, so that the compiler can check many bytes at once.
-        let needs_escape: bool = text
-            .bytes()
-            .fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'));
-        if needs_escape { self.value(&text) } else { self.raw("\"").raw(text).raw("\"") }
+        let needs_escape: bool = (text.iter())
+            .fold(false, |any, byte| any | (*byte < b' ') | (*byte == b'"') | (*byte == b'\\'));
+        if needs_escape {
+            return self.value(&String::from_utf8_lossy(text));
+        }
+        self.raw("\"").extend_from_slice(text);
+        self.raw("\"")
     }
 
     fn printed(&mut self, value: impl Display) -> &mut Self {
@@ -66,10 +71,13 @@ impl AppendJson for Vec<u8> {
         self
     }
 
-    fn object<'a>(&mut self, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> &mut Self {
+    fn object<T: AsRef<[u8]>>(&mut self, pairs: impl Iterator<Item = (T, T)>) -> &mut Self {
         self.push(b'{');
         for (position, (key, value)) in pairs.enumerate() {
-            self.raw(if position == 0 { "" } else { "," }).string(key).raw(":").string(value);
+            if position > 0 {
+                self.push(b',');
+            }
+            self.string(key).raw(":").string(value);
         }
         self.raw("}")
     }

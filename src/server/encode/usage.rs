@@ -16,7 +16,7 @@ pub struct UsageItems {
     /// `creationTimestamp` is the time of the answer, in Unix seconds and as JSON.
     created: (i64, Vec<u8>),
     /// Replicas are neighbours, and have all their metadata in common but the name.
-    shared_metadata: Repeated<(u32, u32, u32)>,
+    shared_metadata: Repeated<(u32, u32)>,
     window: Repeated<GoDuration>,
 }
 
@@ -93,8 +93,8 @@ impl Items for UsageItems {
         out.raw(",\"containers\":[");
         for (position, container) in sample.parts(Kind::Pod).enumerate() {
             out.raw(if position == 0 { "{\"name\":" } else { ",{\"name\":" })
-                .string(container.name);
-            out.raw(",\"usage\":").object(container.usage()).raw("}");
+                .string(container.name_utf8);
+            out.raw(",\"usage\":").object(container.usage_utf8()).raw("}");
         }
         out.raw("]");
     }

@@ -1,8 +1,5 @@
 //! The core API of standalone mode: just what `kubectl top` reads.
 
-use std::sync::Arc;
-
-use axum::Extension;
 use serde_json::{Value, json};
 
 use super::asking::{Handled, fleet_query, object_refusal};
@@ -19,7 +16,7 @@ use crate::server::encode::{Document, with_warnings};
 use crate::server::negotiate::negotiate;
 use crate::server::request::Target;
 
-pub async fn versions(Extension(call): Extension<Arc<Call>>) -> Handled {
+pub fn versions(call: &Call) -> Handled {
     let document = Document::new(
         "v1",
         "APIVersions",
@@ -28,7 +25,7 @@ pub async fn versions(Extension(call): Extension<Arc<Call>>) -> Handled {
     Ok(document.render(negotiate(&call.headers, &[])?.encoding))
 }
 
-pub async fn resources(Extension(call): Extension<Arc<Call>>) -> Handled {
+pub fn resources(call: &Call) -> Handled {
     let resources =
         [Resource::listable("nodes", false, "Node"), Resource::listable("pods", true, "Pod")];
     Ok(resource_list("v1", &resources).render(negotiate(&call.headers, &[])?.encoding))

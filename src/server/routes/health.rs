@@ -1,8 +1,5 @@
 //! Probes, the version and our own metrics. None of them waits on a member.
 
-use std::sync::Arc;
-
-use axum::extract::State;
 use axum::response::Response;
 use http::StatusCode;
 use serde_json::json;
@@ -12,11 +9,11 @@ use crate::server::app::App;
 use crate::server::encode::respond;
 use crate::server::status::ApiError;
 
-pub async fn live() -> Response {
+pub fn live() -> Response {
     respond("text/plain; charset=utf-8", "ok")
 }
 
-pub async fn ready(State(app): State<Arc<App>>) -> Handled {
+pub fn ready(app: &App) -> Handled {
     let not_ready = |reason: &str| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
     if app.draining.is_cancelled() {
         return not_ready("shutting down");
@@ -24,12 +21,12 @@ pub async fn ready(State(app): State<Arc<App>>) -> Handled {
     if !app.fleet.is_ready() {
         return not_ready("waiting for the inventory and for the first contact with each member");
     }
-    Ok(live().await)
+    Ok(live())
 }
 
 /// `major` and `minor` name the Kubernetes release whose protocol is spoken, since clients compare
 /// them with their own.
-pub async fn version() -> Response {
+pub fn version() -> Response {
     let version = json!({
         "major": "1",
         "minor": "34",
@@ -40,6 +37,6 @@ pub async fn version() -> Response {
     respond("application/json", format!("{version:#}\n"))
 }
 
-pub async fn own_metrics(State(app): State<Arc<App>>) -> Response {
+pub fn own_metrics(app: &App) -> Response {
     respond("text/plain; version=0.0.4; charset=utf-8", app.telemetry.render())
 }

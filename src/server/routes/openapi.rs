@@ -1,8 +1,5 @@
 //! OpenAPI v2 and v3, for the aggregator and for `kubectl explain`.
 
-use std::sync::Arc;
-
-use axum::Extension;
 use serde_json::{Map, Value, json};
 
 use super::asking::Handled;
@@ -120,18 +117,18 @@ fn v3_document(api: Api, version: &str) -> Value {
     json!({"openapi": "3.0.0", "info": info(), "paths": paths, "components": {"schemas": schemas}})
 }
 
-pub async fn v2(Extension(call): Extension<Arc<Call>>) -> Handled {
+pub fn v2(call: &Call) -> Handled {
     let (mut paths, mut schemas) = (Map::new(), Map::new());
     versions()
         .for_each(|(api, version)| describe(api, version, Dialect::V2, &mut paths, &mut schemas));
     Ok(cacheable(
-        &call,
+        call,
         JSON,
         &json!({"swagger": "2.0", "info": info(), "paths": paths, "definitions": schemas}),
     ))
 }
 
-pub async fn v3_index(Extension(call): Extension<Arc<Call>>) -> Handled {
+pub fn v3_index(call: &Call) -> Handled {
     let entries = versions().map(|(api, version)| {
         let path: String = format!("apis/{}/{version}", api.group());
         let url: String = format!(
@@ -140,12 +137,12 @@ pub async fn v3_index(Extension(call): Extension<Arc<Call>>) -> Handled {
         );
         (path, json!({"serverRelativeURL": url}))
     });
-    Ok(cacheable(&call, JSON, &json!({"paths": entries.collect::<Map<String, Value>>()})))
+    Ok(cacheable(call, JSON, &json!({"paths": entries.collect::<Map<String, Value>>()})))
 }
 
-pub async fn v3(Extension(call): Extension<Arc<Call>>) -> Handled {
-    let asked = versions()
-        .find(|(api, version)| call.info.path.ends_with(&format!("/{}/{version}", api.group())));
+pub fn v3(call: &Call, group_version: &str) -> Handled {
+    let asked =
+        versions().find(|(api, version)| group_version == format!("{}/{version}", api.group()));
     let (api, version) = asked.ok_or_else(ApiError::no_such_path)?;
-    Ok(cacheable(&call, JSON, &v3_document(api, version)))
+    Ok(cacheable(call, JSON, &v3_document(api, version)))
 }

@@ -28,12 +28,6 @@ impl<'de: 'a, 'a> Deserialize<'de> for Amount<'a> {
     }
 }
 
-impl AsRef<str> for Amount<'_> {
-    fn as_ref(&self) -> &str {
-        &self.0
-    }
-}
-
 pub fn parse_timestamp(text: Option<&str>) -> Result<Option<i64>, Failure> {
     let parsed = text.map(str::parse::<jiff::Timestamp>).transpose();
     Ok(parsed

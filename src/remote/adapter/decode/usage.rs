@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Deserialize;
 
@@ -64,6 +65,7 @@ impl UsageDecoder {
         if !self.is_list(found_kind)? {
             return self.read_protobuf_item(message, &mut scratch);
         }
+        self.builder.reserve(message.len());
         for field in Fields(message) {
             if let (2, item) = field? {
                 self.read_protobuf_item(item.bytes()?, &mut scratch)?;
@@ -95,16 +97,16 @@ impl UsageDecoder {
         let mut writer =
             BodyWriter::new(&mut self.body, timestamp, GoDuration(window.unwrap_or_default()));
         for part in &scratch.parts {
-            let mut part_name: &str = "";
+            let mut part_name: &[u8] = b"";
             scratch.usage.clear();
             for field in Fields(part) {
                 match field? {
-                    (1, text) if self.kind == Kind::Pod => part_name = text.text()?,
+                    (1, text) if self.kind == Kind::Pod => part_name = text.utf8()?,
                     (number, entry) if number == usage_field => {
                         let (resource, quantity) = entry.pair()?;
-                        let amount: &str = quantity.pair()?.0.text()?;
+                        let amount: &[u8] = quantity.pair()?.0.bytes()?;
                         self.has_nan |= is_nan(amount)?;
-                        scratch.usage.push((resource.text()?, amount));
+                        scratch.usage.push((resource.utf8()?, amount));
                     }
                     _ => {}
                 }
@@ -132,29 +134,32 @@ impl UsageDecoder {
         };
         let mut writer = BodyWriter::new(&mut self.body, timestamp, window);
         for part in parts {
-            let mut usage: Vec<(Cow<'_, str>, Amount<'_>)> = Vec::new();
+            let mut usage: Vec<(Cow<'_, str>, Cow<'_, str>)> = Vec::new();
             for (resource, amount) in part.usage.into_iter().flatten() {
-                self.has_nan |= is_nan(&amount.0)?;
-                usage.push((resource.0, amount));
+                self.has_nan |= is_nan(amount.0.as_bytes())?;
+                usage.push((resource.0, amount.0));
             }
-            writer.part(self.kind, &part.name, &usage);
+            let usage: Vec<(&str, &str)> = usage.iter().map(|(a, b)| (&**a, &**b)).collect();
+            writer.part(self.kind, &*part.name, &usage);
         }
         let JsonMetadata { namespace, name, labels } = item.metadata;
         self.keep(&namespace, &name, &labels.unwrap_or_default())
     }
 }
 
-fn is_nan(amount: &str) -> Result<bool, Failure> {
-    amount.parse().map(Quantity::is_adapter_nan).map_err(Failure::invalid)
+#[inline]
+fn is_nan(amount: &[u8]) -> Result<bool, Failure> {
+    Quantity::from_utf8(amount).map(Quantity::is_adapter_nan).map_err(Failure::invalid)
 }
 
 /// Buffers that are reused from item to item.
 #[derive(Default)]
 struct Scratch<'a> {
     parts: Vec<&'a [u8]>,
-    usage: Vec<(&'a str, &'a str)>,
-    label_entries: Vec<Field<'a>>,
-    previous_label_entries: Vec<Field<'a>>,
+    usage: Vec<(&'a [u8], &'a [u8])>,
+    namespace: &'a str,
+    /// The fields from the first label to the last, as they were sent.
+    label_fields: &'a [u8],
     labels: Option<Labels>,
     no_labels: Labels,
 }
@@ -162,27 +167,35 @@ struct Scratch<'a> {
 impl<'a> Scratch<'a> {
     /// Returns the namespace and the name, and leaves the labels in `self`.
     fn read_metadata(&mut self, metadata: &'a [u8]) -> Result<(&'a str, &'a str), Malformed> {
-        let (mut namespace, mut name) = ("", "");
-        std::mem::swap(&mut self.label_entries, &mut self.previous_label_entries);
-        self.label_entries.clear();
-        for field in Fields(metadata) {
-            match field? {
-                (1, text) => name = text.text()?,
-                (3, text) => namespace = text.text()?,
-                (11, entry) => self.label_entries.push(entry),
-                _ => {}
+        let (mut namespace, mut name): (&[u8], &str) = (b"", "");
+        let (mut fields, mut labels): (Fields<'a>, Option<Range<usize>>) = (Fields(metadata), None);
+        loop {
+            let start: usize = metadata.len() - fields.0.len();
+            match fields.next().transpose()? {
+                Some((1, text)) => name = text.text()?,
+                Some((3, text)) => namespace = text.bytes()?,
+                Some((11, _)) => {
+                    labels.get_or_insert(start..start).end = metadata.len() - fields.0.len()
+                }
+                Some(_) => {}
+                None => break,
             }
         }
-        // Replicas are neighbours, so most items repeat the labels of the one before.
-        if self.label_entries != self.previous_label_entries {
-            let pairs = self.label_entries.iter().map(|entry| {
+        // Replicas are neighbours, so most items repeat the namespace and labels of the one before.
+        if namespace != self.namespace.as_bytes() {
+            self.namespace = Field::Bytes(namespace).text()?;
+        }
+        let label_fields: &[u8] = &metadata[labels.unwrap_or_default()];
+        if std::mem::replace(&mut self.label_fields, label_fields) != label_fields {
+            let entries = Fields(label_fields).flatten().filter(|(number, _)| *number == 11);
+            let pairs = entries.map(|(_, entry)| {
                 let (key, value) = entry.pair()?;
                 Ok((key.text()?, value.text()?))
             });
             self.labels =
                 Some(Labels::new(pairs.collect::<Result<Vec<_>, Malformed>>()?).ok_or(Malformed)?);
         }
-        Ok((namespace, name))
+        Ok((self.namespace, name))
     }
 }
 
