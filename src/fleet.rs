@@ -177,8 +177,8 @@ impl Fleet {
         shares.into_list(groups, list.count() == 0)
     }
 
-    pub fn catalog(&self) -> catalog::Catalog {
-        catalog::catalog(&self.published.roster.load(), &self.config())
+    pub async fn catalog(&self) -> catalog::Catalog {
+        catalog::catalog(&self.published.roster.load_full(), &self.config()).await
     }
 
     /// The one pod or node that the query names, as a list of one.

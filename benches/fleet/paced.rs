@@ -11,8 +11,8 @@ const WORKS: [(Work, [&str; 2]); 2] = [
     (Work::Custom, ["custom as JSON", "custom as protobuf"]),
 ];
 
-/// Two whole rounds of refreshes.
-const WINDOW_SECONDS: u64 = 18;
+/// Six rounds of refreshes, and about one of discovery and two of renewed watches.
+const WINDOW_SECONDS: u64 = 54;
 
 fn probes(work: Work, is_json: bool) -> Vec<Probe> {
     STANDARD.probes(work).into_iter().map(|probe| Probe { is_json, ..probe }).collect()
@@ -50,8 +50,8 @@ pub async fn run(peer: Option<&str>, runs: usize) {
             let ours = last.insert(Subject::start(&fleet, None, "").await);
             for (at, warm_up) in [(0, 30), (1, 0)] {
                 let mut probes: Vec<Probe> = probes(work, at == 0);
-                // Goes on where the last window ended, a fifth into a round.
-                probes.rotate_left(at * 6_800 / 5);
+                // Goes on where the last window ended, three fifths into a round.
+                probes.rotate_left(at * 6_800 * 3 / 5);
                 measured[at].push(
                     measure(&fleet, ours, &probes, Pace::Autoscaler, [warm_up, WINDOW_SECONDS])
                         .await,

@@ -47,7 +47,10 @@ pub async fn run(flags: MetricsFlags, defaults: ServeFlags) -> anyhow::Result<()
         return Ok(());
     }
     if !catalog.unreached.is_empty() {
-        remark(&format!("Warning: {} not reached", name_members(&catalog.unreached)));
+        remark(&format!(
+            "Warning: the metrics of {} could not be listed; `clusters` says why",
+            name_members(&catalog.unreached)
+        ));
     }
     let row = |Metric { name, resource, members, rule, merge }: &Metric| {
         let mut shown: Vec<String> = members

@@ -19,10 +19,13 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Kubeconfig> {
     let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
     let config: Kubeconfig = serde_saphyr::from_str(&text)
         .map_err(|error| anyhow!("not a valid kubeconfig: {}", yaml_problem_unquoted(&error)))?;
-    ensure!(
-        config.kind.as_deref().map_or(!config.contexts.is_empty(), |kind| kind == "Config"),
-        "not a kubeconfig: it has neither `kind: Config` nor contexts"
-    );
+    match config.kind.as_deref() {
+        Some(kind) => ensure!(kind == "Config", "not a kubeconfig: its `kind` is not `Config`"),
+        None => ensure!(
+            !config.contexts.is_empty(),
+            "not a kubeconfig: it has neither `kind: Config` nor contexts"
+        ),
+    }
     Ok(config)
 }
 

@@ -1,21 +1,27 @@
 //! Which custom and external metrics the members list, and what the rules make of them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 
 use super::config::{Config, Policy, matches_pattern};
 use super::roster::Roster;
 use super::totals::Measure;
+use crate::member::Member;
 use crate::model::pod::Resource;
 use crate::model::query::{Api, Pick, Query, Series};
+
+const NAMED: [Api; 2] = [Api::Custom, Api::External];
+const LISTING_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Catalog {
     pub items: Vec<Metric>,
     pub unused_rules: Vec<UnusedRule>,
-    /// The members whose metrics are not known, since they have not been reached.
+    /// The members whose metrics are not known, since they or their sources have not been reached.
     pub unreached: Vec<String>,
 }
 
@@ -35,11 +41,20 @@ pub struct UnusedRule {
     pub reason: String,
 }
 
-pub(super) fn catalog(roster: &Roster, config: &Config) -> Catalog {
+fn has_listed(member: &Member) -> bool {
+    NAMED.into_iter().filter_map(|api| member.sources.current(api)).all(|it| it.has_listed())
+}
+
+/// Gives the sources that are still listing their names the time that a query would.
+pub(super) async fn catalog(roster: &Roster, config: &Config) -> Catalog {
+    let began = Instant::now();
+    for member in &roster.members {
+        while !has_listed(member) && began.elapsed() < member.context.settings.member_timeout {
+            sleep(LISTING_POLL).await;
+        }
+    }
     let mut holders: BTreeMap<(String, Option<String>), BTreeSet<&str>> = BTreeMap::new();
-    for (member, api) in
-        roster.members.iter().flat_map(|it| [(it, Api::Custom), (it, Api::External)])
-    {
+    for (member, api) in roster.members.iter().flat_map(|it| NAMED.map(|api| (it, api))) {
         let Some(source) = member.sources.current(api) else { continue };
         source.visit_metrics(&mut |entry, _| {
             let key = match entry.split_once('/').filter(|_| api == Api::Custom) {
@@ -66,7 +81,8 @@ pub(super) fn catalog(roster: &Roster, config: &Config) -> Catalog {
         }
     };
     let items: Vec<Metric> = holders.into_iter().map(describe).collect();
-    let unreached = roster.members.iter().filter(|member| !member.sources.is_reached());
+    let unreached =
+        roster.members.iter().filter(|member| !member.sources.is_reached() || !has_listed(member));
     Catalog {
         unused_rules: unused_rules(config, &items),
         items,

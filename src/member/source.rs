@@ -49,6 +49,11 @@ pub trait Source: Send + Sync {
     /// Calls `visit` with each entry for discovery, such as `pods/qps`, and whether it is namespaced.
     fn visit_metrics(&self, _visit: &mut dyn FnMut(&str, bool)) {}
 
+    /// False while those entries have never been read.
+    fn has_listed(&self) -> bool {
+        true
+    }
+
     /// Changes whenever those entries do.
     fn metrics_digest(&self) -> u64 {
         let mut sum: u64 = 0;

@@ -83,6 +83,10 @@ impl Source for Adapter {
         self.stand_in.iter().for_each(|source| source.visit_metrics(visit));
     }
 
+    fn has_listed(&self) -> bool {
+        self.offer.listed_at.is_some()
+    }
+
     fn needs_warm_up(&self) -> bool {
         // Only a query shows whether the API is our own, and so whether the stand-in is used.
         self.stand_in.as_ref().is_some_and(|source| source.needs_warm_up())

@@ -104,7 +104,9 @@ impl Discovery {
             let Some(offer) = &mut self.offers[api as usize] else { continue };
             match list {
                 Ok(metrics) => (offer.metrics, offer.listed_at) = (metrics, Some(asked_at)),
-                Err(cause) if cause.has_code(LOOP_DETECTED) => offer.metrics = Arc::default(),
+                Err(cause) if cause.has_code(LOOP_DETECTED) => {
+                    (offer.metrics, offer.listed_at) = (Arc::default(), Some(asked_at))
+                }
                 Err(cause) => {
                     tracing::debug!(group = api.group(), %cause, "cannot list metric names");
                     member.sources.doubted.notify_one();

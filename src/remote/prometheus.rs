@@ -108,6 +108,10 @@ impl Source for ApiSource {
         lister.catalog().into_iter().for_each(|catalog| catalog.visit(names, self.1, visit));
     }
 
+    fn has_listed(&self) -> bool {
+        self.0.view.lister.catalog().is_some()
+    }
+
     fn has_offered_metrics_since(&self, time: Instant) -> bool {
         let MemberView { lister, names, .. } = &self.0.view;
         lister.has_sign_since(names, time)

@@ -35,7 +35,9 @@ pub async fn serve(app: &Arc<App>, call: Arc<Call>) -> Handled {
         {
             Box::pin(agents::serve(app, &call, target)).await
         }
-        Some(Api::Resource) if target.resource == "clusters" => clusters(app, &call, target),
+        Some(Api::Resource) if target.resource == "clusters" => {
+            Box::pin(clusters(app, &call, target)).await
+        }
         Some(Api::Resource) => usage::serve(app, &call, target).await,
         Some(Api::Custom) => values::custom(app, &call, target).await,
         Some(Api::External) => values::external(app, &call, target).await,
@@ -66,7 +68,7 @@ fn serve_path(app: &App, call: &Call) -> Handled {
 
 /// The members' states. It lives in `metrics.k8s.io` because every installation routes that group
 /// to us, and stays out of discovery because it is no Kubernetes type.
-fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
+async fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
     if !target.namespace.is_empty() || call.info.verb == "get" {
         return Err(ApiError::no_such_path());
     }
@@ -76,7 +78,7 @@ fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
         if !target.name.is_empty() {
             return Err(ApiError::bad_request("view=metrics is about all clusters"));
         }
-        let catalog = serde_json::json!(app.fleet.catalog());
+        let catalog = serde_json::json!(app.fleet.catalog().await);
         return Ok(Document::new("fleet-metrics/v1", "MetricList", catalog).render(encoding));
     }
     let mut report = app.fleet.report();

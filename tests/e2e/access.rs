@@ -11,7 +11,7 @@ use crate::harness::cluster::{Cluster, real_cluster_turn};
 use crate::harness::http::Caller;
 use crate::harness::process::{BINARY, Folder};
 use crate::harness::server::Server;
-use crate::harness::{CUSTOM, EXTERNAL, WEB_HITS, WEB_PODS, eventually, pair};
+use crate::harness::{CUSTOM, EXTERNAL, WEB_HITS, WEB_PODS, eventually, pair, pause};
 
 const AS_MASTER: [(&str, &str); 2] =
     [("x-remote-user", "eve"), ("x-remote-group", "system:masters")];
@@ -151,6 +151,25 @@ fn mount(folder: &Folder, version: &str, authority: &Authority) {
     folder.write(&format!("{version}/tls.key"), identity.key);
     symlink(version, folder.path("next")).unwrap();
     std::fs::rename(folder.path("next"), folder.path("data")).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_permission_in_use_is_renewed_before_it_ends() {
+    let _turn = real_cluster_turn().await;
+    let control_plane = Cluster::karmada().await;
+    let rule = json!({"apiGroups": ["metrics.k8s.io"], "resources": ["pods"], "verbs": ["list"]});
+    control_plane.grant("bob", "", rule).await;
+    let lifetimes = "--authentication-token-webhook-cache-ttl=5m --authorization-webhook-cache-authorized-ttl=10s";
+    let server = Server::behind(&control_plane, lifetimes).await;
+    let bob =
+        Caller::anonymous(server.port, &control_plane.ca.certificate).with_token("token-of-bob");
+    let before: u64 = reviews_served(&control_plane).await;
+    for (wait, reviews) in [(0, 2), (8_100, 3)] {
+        pause(wait).await;
+        assert_eq!(bob.get(WEB_PODS).await.code, 200);
+        eventually("reviews", reviews, async || reviews_served(&control_plane).await - before)
+            .await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use fleet_metrics::client::access::Access;
 use fleet_metrics::client::kubeconfig;
+use fleet_metrics::sim::world::{Workload, World};
 use serde_json::{Value, json};
 
 use crate::aggregator::{autoscale, average, real_member, scales_to};
@@ -228,6 +229,56 @@ async fn an_agent_outlives_a_server_and_one_that_takes_none_says_so() {
     let restarted = start(FLAGS).await;
     point_at(&restarted);
     restarted.settles(WEB_HITS, "web=60").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_source_works_through_an_agent_that_allows_its_proxy() {
+    let mut world = World::default();
+    world.apis.clear();
+    world.put_node("node", Workload::new(&[], 1, 1));
+    world.put_pod(
+        "shop",
+        "web",
+        Workload::new(&[("app", "web")], 500, 1).with_metric("qps", 5).on("node"),
+    );
+    let (member, qps) = (simulate("far", world), format!("{CUSTOM}/namespaces/shop/pods/web/qps"));
+    let prometheus = "prometheus: [{service: 'm/p:9090', queries: [{name: qps, query: qps}]}]";
+    for (config, path, allowance) in [
+        ("", format!("{METRICS}/nodes"), "--allow-node-proxy"),
+        ("", qps.clone(), "--allow-pod-proxy"),
+        (prometheus, qps, "--allow-service-proxy=m/p:9090"),
+    ] {
+        let (folder, nowhere) = (
+            Folder::default(),
+            Access { server: "https://127.0.0.1:1".to_owned(), ..Access::default() },
+        );
+        folder.write("members", kubeconfig::render([("far", &nowhere)]));
+        folder.write("config", format!("apiVersion: fleet-metrics/v1\n{config}"));
+        let flags =
+            format!("{FLAGS} --config=config --scrape-kubelets --scrape-pods --scrape-interval=1s");
+        let server = Server::standalone_in(folder, &flags).await;
+        let start = |flags: &str| {
+            AgentProcess::start(
+                Some(&server.caller.access),
+                &member.access(),
+                &format!("--cluster-name=far {flags}"),
+            )
+        };
+        let strict = start("");
+        eventually(allowance, (503, true), async || {
+            let answer = server.get(&path).await;
+            (answer.code, answer.text().contains("403"))
+        })
+        .await;
+        drop(strict);
+        let _allowing = start(allowance);
+        eventually(allowance, (200, String::new()), async || {
+            let answer = server.get(&path).await;
+            (answer.code, answer.warnings())
+        })
+        .await;
+        assert_eq!(server.get(&path).await.json()["items"].as_array().unwrap().len(), 1);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

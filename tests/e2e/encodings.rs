@@ -36,6 +36,12 @@ async fn every_form_carries_the_same_answer() {
         );
         assert_eq!(open_envelope(&get(path, MEDIA_TYPE).await.body).unwrap().0, json["kind"]);
     }
+    for path in [WEB_PODS, "/version", "/apis/absent"] {
+        let (whole, head) =
+            (server.get(path).await, server.caller.send("HEAD", path, &[], String::new()).await);
+        assert_eq!((head.code, head.body.len()), (whole.code, 0));
+        assert_eq!(head.header("content-length"), whole.body.len().to_string());
+    }
     let shaped = |kind: &str| format!("application/json;as={kind};g=meta.k8s.io;v=v1");
     let table: Value = get(WEB_PODS, &shaped("Table")).await.json();
     assert_eq!(table["rows"][1]["cells"], json!(["web-b", "40m", "40Mi", "15s", "b"]));

@@ -215,3 +215,11 @@ async fn a_broken_index_does_not_hide_pods() {
     });
     tokio::join!(join_all(at_join), join_all(while_running));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_line_that_a_members_task_logs_names_that_member() {
+    let members = pair();
+    members[1].fail(Fault::Status(403), Reach::Containing("/api/v1/nodes"));
+    let server = Server::standalone(&members, "--v=4").await;
+    server.process.logs(r#"member{name="b"}: watch refused"#).await;
+}

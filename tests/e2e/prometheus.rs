@@ -245,8 +245,14 @@ async fn one_store_serves_the_fleet() {
             })
             .await;
         }
+        let [members, config] = ["members", "config"].map(|name| server.folder.path(name));
+        let listing = format!("metrics visits --member-kubeconfig={members} --config={config}");
+        let (_, names) = fleet_metrics(&format!("{listing} --member-timeout=60s")).await;
+        assert!(names.contains("a,b,far"), "the command waits for the first listing: {names}");
         drop(store.process);
         server.settles(WEB_HITS, "503").await;
+        let (_, names) = fleet_metrics(&format!("{listing} --member-timeout=2s")).await;
+        assert!(names.contains("a, b") && names.contains("could not be listed"), "{names}");
     }
 }
 

@@ -233,7 +233,12 @@ impl Slot {
         let unused: Duration = self.used_at.map_or(Duration::MAX, |at| at.elapsed());
         let usable: Duration = settings.max_age.max(settings.max_stale);
         self.stored.take_if(|it| it.sent_at.elapsed() > usable && (unused > idle || is_denied));
-        self.phase != Phase::Idle || self.stored.is_some() || unused <= LONGEST_PERIOD.max(usable)
+        // Most slots of a cold start have since been replaced by a wider one, and know nothing.
+        let remembers: bool =
+            self.rhythm.is_some() || self.denied.is_some() || !self.is_promising();
+        self.phase != Phase::Idle
+            || self.stored.is_some()
+            || remembers && unused <= LONGEST_PERIOD.max(usable)
     }
 }
 
@@ -413,6 +418,18 @@ mod tests {
         assert!(!slot.has_rested(now + 40 * SECOND) && slot.has_rested(now + 60 * SECOND));
         slot.finish(some(now), now, now, &SETTINGS);
         assert!(slot.is_promising());
+    }
+
+    #[test]
+    fn a_slot_that_a_wider_one_has_replaced_is_not_worth_keeping() {
+        let (mut slot, now) = (Slot::default(), Instant::now());
+        ask(&mut slot, now);
+        slot.finish(some(now), now, now, &SETTINGS);
+        slot.stand_down();
+        slot.plan(now, &SETTINGS);
+        assert!(slot.expire(DEMAND_MEMORY, false, &SETTINGS));
+        slot.supersede(now + SECOND);
+        assert!(!slot.expire(DEMAND_MEMORY, false, &SETTINGS));
     }
 
     #[tokio::test(start_paused = true)]

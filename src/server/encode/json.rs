@@ -6,7 +6,7 @@ use std::io::Write;
 
 use serde::Serialize;
 
-/// A piece of JSON that is written again only when its key changes.
+/// A piece of an answer that is made again only when its key changes.
 pub struct Repeated<K>(RefCell<(Option<K>, Vec<u8>)>);
 
 impl<K> Default for Repeated<K> {
@@ -17,13 +17,13 @@ impl<K> Default for Repeated<K> {
 
 impl<K: PartialEq> Repeated<K> {
     pub fn write(&self, key: K, out: &mut Vec<u8>, make: impl FnOnce(&mut Vec<u8>)) {
-        let ((known, json), start) = (&mut *self.0.borrow_mut(), out.len());
+        let ((known, piece), start) = (&mut *self.0.borrow_mut(), out.len());
         if known.as_ref() == Some(&key) {
-            return out.extend_from_slice(json);
+            return out.extend_from_slice(piece);
         }
         make(out);
         *known = Some(key);
-        out[start..].clone_into(json);
+        out[start..].clone_into(piece);
     }
 }
 

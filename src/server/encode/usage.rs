@@ -15,7 +15,8 @@ pub struct UsageItems {
     is_metadata_only: bool,
     /// `creationTimestamp` is the time of the answer, in Unix seconds and as JSON.
     created: (i64, Vec<u8>),
-    /// Replicas are neighbours, and have all their metadata in common but the name.
+    /// Replicas are neighbours, and have all their metadata in common but the name. One answer has
+    /// one encoding.
     shared_metadata: Repeated<(u32, u32)>,
     window: Repeated<GoDuration>,
 }
@@ -103,10 +104,12 @@ impl Items for UsageItems {
         let (cluster, sample) = self.list.get(position);
         out.message_field(1, |metadata| {
             metadata.bytes_field(1, sample.name);
-            metadata.bytes_field(3, sample.namespace);
-            metadata.message_field(8, |time| time.number_field(1, self.created.0));
-            sample.labels.iter().for_each(|(key, value)| metadata.entry_field(11, key, value));
-            metadata.entry_field(12, CLUSTER_ANNOTATION, cluster);
+            self.shared_metadata.write(self.list.likeness_at(position), metadata, |metadata| {
+                metadata.bytes_field(3, sample.namespace);
+                metadata.message_field(8, |time| time.number_field(1, self.created.0));
+                sample.labels.iter().for_each(|(key, value)| metadata.entry_field(11, key, value));
+                metadata.entry_field(12, CLUSTER_ANNOTATION, cluster);
+            });
         });
         if !self.is_metadata_only {
             out.extend_from_slice(sample.body);
