@@ -19,20 +19,20 @@ pub fn merge_custom(
     if query.kind().is_none() && !policy.allows_partial {
         shares.require_whole(|_| false)?;
     }
-    let mut values: Vec<&CustomValue> = Vec::new();
+    let count: usize = shares.views().map(|(_, view)| view.rows.len()).sum();
+    let mut values: Vec<&CustomValue> = Vec::with_capacity(count);
     for (_, view) in shares.views() {
         values.extend(view.rows.iter().map(|row| &view.readings.custom[*row as usize]));
     }
     // The sort is stable, so namesakes stay in member order.
     values.sort_by(|a, b| a.name.cmp(&b.name));
-    let merge = |namesakes: &[&CustomValue]| {
+    let mut merged: Vec<CustomValue> = Vec::with_capacity(count);
+    for namesakes in values.chunk_by(|a, b| a.name == b.name) {
         let reading: Reading = policy
             .merge_for(&namesakes[0].context)
             .apply(namesakes[0].reading, namesakes[1..].iter().map(|value| value.reading))?;
-        Ok(CustomValue { reading, ..namesakes[0].clone() })
-    };
-    let merged: Vec<CustomValue> =
-        values.chunk_by(|a, b| a.name == b.name).map(merge).collect::<Result<_, QueryError>>()?;
+        merged.push(CustomValue { reading, ..namesakes[0].clone() });
+    }
     let is_list: bool = query.kind().is_some() && !matches!(query.pick, Pick::Named(_));
     if is_list && merged.is_empty() && !shares.warnings().is_empty() {
         // With a member out of reach, "not found" would claim too much.

@@ -115,7 +115,9 @@ impl Pick {
                     Some((known, matched)) if known.is_shared_with(labels) => matched,
                     _ => last.insert((labels, selector.matches(labels))).1,
                 };
-                positions.filter(|at| labels_at(*at).is_some_and(&mut matches)).collect()
+                let mut picked: Vec<u32> = Vec::with_capacity(positions.len().min(64));
+                picked.extend(positions.filter(|at| labels_at(*at).is_some_and(&mut matches)));
+                picked
             }
         }
     }

@@ -73,7 +73,11 @@ impl Cell {
         if !change(&mut slot) {
             return;
         }
-        let needs_task: bool = slot.wake(Instant::now(), self.settings());
+        let now = Instant::now();
+        if slot.may_sleep_on(now, self.settings()) {
+            return;
+        }
+        let needs_task: bool = slot.wake(now, self.settings());
         drop(slot);
         self.changed.notify_waiters();
         if needs_task {

@@ -97,6 +97,8 @@ pub enum Fresh<'a> {
 #[derive(Debug, Default)]
 pub struct Slot {
     phase: Phase,
+    /// When the task of a planned fetch wakes by itself.
+    alarm: Option<Instant>,
     /// The last readings. They stay through denials and failures.
     stored: Option<Stored>,
     denied: Option<Denied>,
@@ -269,6 +271,14 @@ impl Slot {
         })
     }
 
+    /// Whether the task sleeps, and wakes in time for the next fetch without being told.
+    pub fn may_sleep_on(&self, now: Instant, settings: &Settings) -> bool {
+        let is_in_time = |alarm: Instant| {
+            now < alarm && self.next_fetch(now, settings).is_some_and(|due| alarm <= due.at)
+        };
+        self.phase == Phase::Planned && self.alarm.is_some_and(is_in_time)
+    }
+
     /// Returns whether the caller has to start a task.
     pub fn wake(&mut self, now: Instant, settings: &Settings) -> bool {
         self.phase == Phase::Idle && self.plan(now, settings).is_some()
@@ -278,6 +288,7 @@ impl Slot {
     pub fn plan(&mut self, now: Instant, settings: &Settings) -> Option<Due> {
         let due: Option<Due> = self.next_fetch(now, settings);
         self.phase = if due.is_some() { Phase::Planned } else { Phase::Idle };
+        self.alarm = due.map(|due| due.at);
         due
     }
 
@@ -367,6 +378,25 @@ mod tests {
         assert_eq!((due.at - start, due.priority), (25 * SECOND, Priority::Background));
         assert_eq!(slot.plan(due.until, &SETTINGS), None);
         assert_eq!(slot.phase(), &Phase::Idle);
+    }
+
+    #[test]
+    fn a_sleeping_task_is_told_only_of_an_earlier_fetch_or_of_none() {
+        let (mut slot, start) = (Slot::default(), Instant::now());
+        let at = |seconds: u32| start + seconds * SECOND;
+        for now in [at(0), at(30)] {
+            ask(&mut slot, now);
+            slot.finish(some(now), now, now, &SETTINGS);
+        }
+        assert_eq!(slot.plan(at(30), &SETTINGS).unwrap().at, at(55));
+        assert!(slot.may_sleep_on(at(31), &SETTINGS) && !slot.may_sleep_on(at(55), &SETTINGS));
+        slot.note_ask(at(32));
+        assert!(!slot.may_sleep_on(at(32), &SETTINGS), "the rhythm has quickened");
+        slot.plan(at(32), &SETTINGS);
+        slot.note_ask(at(34));
+        assert!(slot.may_sleep_on(at(34), &SETTINGS));
+        slot.stand_down();
+        assert!(!slot.may_sleep_on(at(34), &SETTINGS));
     }
 
     #[test]

@@ -27,7 +27,8 @@ pub fn request_path(query: &Query, version: &str, metric: &str) -> String {
             parameters.extend((!selector.is_empty()).then_some(("metricLabelSelector", selector)));
         }
     }
-    let mut path: String = format!("/apis/{}/{version}", query.api().group());
+    let mut path = String::with_capacity(192);
+    path.extend(["/apis/", query.api().group(), "/", version]);
     // Writing to a `String` cannot fail.
     for segment in segments {
         let _ = write!(path, "/{}", url_escaped(segment));

@@ -1,13 +1,24 @@
 //! `MetricValueList` in both versions, and `ExternalMetricValueList`.
 
-use super::json::AppendJson;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::json::{AppendJson, Repeated};
 use super::list::Items;
 use crate::model::protobuf::Append;
 use crate::model::value::{CustomValue, ExternalValue, Reading, SeriesSelector};
 
 pub struct CustomItems {
-    pub values: Vec<CustomValue>,
-    pub is_v1beta1: bool,
+    values: Vec<CustomValue>,
+    is_v1beta1: bool,
+    /// The JSON before and after an item's name, by the address of its context.
+    around_name: [Repeated<usize>; 2],
+}
+
+impl CustomItems {
+    pub fn new(values: Vec<CustomValue>, is_v1beta1: bool) -> Self {
+        Self { values, is_v1beta1, around_name: Default::default() }
+    }
 }
 
 pub struct ExternalItems(pub Vec<ExternalValue>);
@@ -85,23 +96,26 @@ impl Items for CustomItems {
     fn write_json(&self, position: usize, out: &mut Vec<u8>) {
         let value: &CustomValue = &self.values[position];
         let (metric, selector) = (&value.context.metric, &value.context.selector);
-        out.raw("\"describedObject\":")
-            .object(described_object(value).into_iter().filter(|(_, text)| !text.is_empty()));
-        if self.is_v1beta1 {
-            write_json_reading(
-                &value.reading,
-                "window",
-                out.raw(",\"metricName\":").string(metric),
-            );
-            out.raw(",\"selector\":").value(selector);
-        } else {
-            out.raw(",\"metric\":{\"name\":")
-                .string(metric)
-                .raw(",\"selector\":")
-                .value(selector)
-                .raw("}");
-            write_json_reading(&value.reading, "windowSeconds", out);
-        }
+        let (context, [before, after]) = (Arc::as_ptr(&value.context).addr(), &self.around_name);
+        let fields = |at: Range<usize>| {
+            let all = described_object(value).into_iter().take(at.end).skip(at.start);
+            all.filter(|(_, text)| !text.is_empty())
+        };
+        before.write(context, out, |out| {
+            out.raw("\"describedObject\":{");
+            fields(0..2).for_each(|(key, text)| _ = out.string(key).raw(":").string(text).raw(","));
+        });
+        after.write(context, out.raw("\"name\":").string(&*value.name), |out| {
+            fields(3..7).for_each(|(key, text)| _ = out.raw(",").string(key).raw(":").string(text));
+            if self.is_v1beta1 {
+                out.raw("},\"metricName\":").string(metric).raw(",\"selector\":").value(selector);
+            } else {
+                out.raw("},\"metric\":{\"name\":").string(metric);
+                out.raw(",\"selector\":").value(selector).raw("}");
+            }
+        });
+        let window_key: &str = if self.is_v1beta1 { "window" } else { "windowSeconds" };
+        write_json_reading(&value.reading, window_key, out);
     }
 
     fn write_protobuf(&self, position: usize, out: &mut Vec<u8>) {

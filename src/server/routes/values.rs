@@ -58,7 +58,7 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         return Ok(explanation);
     }
     let Answer { value: values, warnings } = outcome?;
-    let items = CustomItems { values, is_v1beta1: target.version == "v1beta1" };
+    let items = CustomItems::new(values, target.version == "v1beta1");
     Ok(with_warnings(encode::list(items, encoding, call.clone()), &warnings))
 }
 

@@ -9,6 +9,7 @@ use super::fields::{Amount, expect_kind, parse_timestamp, protobuf_timestamp};
 use crate::model::failure::Failure;
 use crate::model::labels::{Borrowed, Labels};
 use crate::model::protobuf::{self, Field, Fields, Malformed};
+use crate::model::quantity::Quantity;
 use crate::model::value::{
     CustomValue, ExternalValue, Reading, SeriesExpression, SeriesSelector, ValueContext,
 };
@@ -98,7 +99,7 @@ pub fn custom_protobuf(body: &[u8]) -> Result<Vec<CustomValue>, Failure> {
     for field in Fields(message) {
         let (2, item) = field? else { continue };
         let (mut object, mut metric, mut selector): ([&str; 7], &str, _) = Default::default();
-        let (mut amount, mut timestamp, mut window_seconds) = ("", None, None);
+        let (mut amount, mut timestamp, mut window_seconds): (&[u8], _, _) = (b"", None, None);
         for field in Fields(item.bytes()?) {
             match field? {
                 (1, reference) => {
@@ -120,12 +121,12 @@ pub fn custom_protobuf(body: &[u8]) -> Result<Vec<CustomValue>, Failure> {
                 }
                 (3, time) => timestamp = protobuf_timestamp(time)?,
                 (4, Field::Number(seconds)) => window_seconds = Some(seconds as i64),
-                (5, quantity) => amount = quantity.pair()?.0.text()?,
+                (5, quantity) => amount = quantity.pair()?.0.bytes()?,
                 (6, message) if is_v1beta1 => selector = Some(read_selector(message)?),
                 _ => {}
             }
         }
-        let value = amount.parse().map_err(Failure::invalid)?;
+        let value = Quantity::from_utf8(amount).map_err(Failure::invalid)?;
         push(&mut values, object, metric, selector, Reading { value, timestamp, window_seconds });
     }
     sorted(values)
