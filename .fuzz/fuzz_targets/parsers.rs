@@ -17,8 +17,9 @@ use fleet_metrics::server::request::RequestInfo;
 fn usage(kind: Kind, body: &[u8], is_protobuf: bool) {
     let Ok((set, _)) = UsageDecoder::new(kind).decode(body, is_protobuf) else { return };
     for sample in (0..set.count() as u32).map(|position| set.sample(position)) {
-        for (_, amount) in sample.parts(kind).flat_map(|part| part.usage()) {
-            assert!(amount.parse::<Quantity>().is_ok());
+        assert!(sample.parts(kind).all(|part| str::from_utf8(part.name_utf8).is_ok()));
+        for (resource, amount) in sample.parts(kind).flat_map(|part| part.usage_utf8()) {
+            assert!(str::from_utf8(resource).is_ok() && str::from_utf8(amount).unwrap().parse::<Quantity>().is_ok());
         }
     }
 }
@@ -55,7 +56,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 after.names().for_each(|name| _ = after.value(name, &Selector::default(), Some((&before, 1.0))));
             }
         }
-        11 => drop(KubeletSample::read(text).map(|sample| sample.usage(&[&sample], "", "").is_some())),
+        11 => drop(KubeletSample::read(text).map(|sample| sample.usage("", "").is_some())),
         12 | 13 => {
             let (mut body, version): (Vec<u8>, &str) = (Vec::new(), ["a/v1beta1", "a/v1beta2"][usize::from(choice % 2)]);
             body.envelope_head(version, "MetricValueList", bytes.len());
@@ -81,6 +82,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             }
         }
         19 => drop(fleet_metrics::client::kubeconfig::parse(bytes)),
+        20 => text.parse::<Quantity>().into_iter().filter(|_| !text.starts_with(['+', '-'])).for_each(|parsed| {
+            // A sign leads past the shortcut for plain counts.
+            assert!(format!("+{text}").parse::<Quantity>().ok().is_none_or(|long| long.nanos() == parsed.nanos()));
+        }),
         _ => {}
     }
 });
