@@ -56,20 +56,24 @@ pub struct Census {
 #[derive(Debug)]
 struct Group {
     count: usize,
-    /// The sum of the [`digest`] of their names.
+    /// The sum of their names' digests.
     names: u64,
     /// A pointer for each to hold, which is a third of the labels' size.
     labels: Arc<Labels>,
 }
 
-fn digest(name: &str) -> u64 {
+/// Stands for a name, as names are only ever looked up, and would be half of the index. The key is
+/// random, and two of 50,000 names in one namespace are alike once in ten billion times.
+type Digest = u64;
+
+fn digest(name: &str) -> Digest {
     static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
     HASHER.hash_one(name)
 }
 
 #[derive(Debug, Default)]
 struct Namespace {
-    objects: HashMap<Box<str>, Arc<Labels>>,
+    objects: HashMap<Digest, Arc<Labels>>,
     /// By each distinct label set.
     groups: HashMap<Labels, Group>,
     /// The sum of its objects' marks.
@@ -80,7 +84,7 @@ impl Namespace {
     fn count(&self, pick: &Pick) -> usize {
         match pick {
             Pick::All => self.objects.len(),
-            Pick::Named(name) => usize::from(self.objects.contains_key(name.as_str())),
+            Pick::Named(name) => usize::from(self.objects.contains_key(&digest(name))),
             Pick::Matching(selector) => self.matching(selector).map(|group| group.count).sum(),
         }
     }
@@ -89,11 +93,11 @@ impl Namespace {
         self.groups.iter().filter(|(labels, _)| selector.matches(labels)).map(|(_, group)| group)
     }
 
-    fn release(&mut self, name: &str, labels: &Labels) {
+    fn release(&mut self, name: Digest, labels: &Labels) {
         match self.groups.get_mut(labels) {
             Some(group) if group.count > 1 => {
                 group.count -= 1;
-                group.names = group.names.wrapping_sub(digest(name));
+                group.names = group.names.wrapping_sub(name);
             }
             _ => drop(self.groups.remove(labels)),
         }
@@ -141,9 +145,10 @@ impl Objects {
         };
         let new = |labels: &Labels| Group { count: 0, names: 0, labels: Arc::new(labels.clone()) };
         let group: &mut Group = space.groups.entry(labels).or_insert_with_key(new);
-        (group.count, group.names) = (group.count + 1, group.names.wrapping_add(digest(name)));
-        match space.objects.insert(name.into(), group.labels.clone()) {
-            Some(old) => space.release(name, &old),
+        let key: Digest = digest(name);
+        (group.count, group.names) = (group.count + 1, group.names.wrapping_add(key));
+        match space.objects.insert(key, group.labels.clone()) {
+            Some(old) => space.release(key, &old),
             None => {
                 space.marks = space.marks.wrapping_add(mark(name, uid));
                 self.total += 1;
@@ -153,8 +158,8 @@ impl Objects {
 
     fn remove(&mut self, namespace: &str, name: &str, uid: &str) {
         let Some(space) = self.namespaces.get_mut(namespace) else { return };
-        let Some(labels) = space.objects.remove(name) else { return };
-        space.release(name, &labels);
+        let Some(labels) = space.objects.remove(&digest(name)) else { return };
+        space.release(digest(name), &labels);
         space.marks = space.marks.wrapping_sub(mark(name, uid));
         self.total -= 1;
         if space.objects.is_empty() {
@@ -170,7 +175,7 @@ impl Objects {
     }
 
     pub fn labels(&self, namespace: &str, name: &str) -> Option<&Labels> {
-        self.namespaces.get(namespace)?.objects.get(name).map(Arc::as_ref)
+        self.namespaces.get(namespace)?.objects.get(&digest(name)).map(Arc::as_ref)
     }
 }
 
@@ -189,7 +194,7 @@ struct State {
     /// The namespaces that were asked about, and whose watch has yet to be started.
     unwatched: Vec<String>,
     /// When each object was seen to go, for as long as a cache or an adapter may still hold it.
-    deleted: HashMap<Box<str>, HashMap<Box<str>, Instant>>,
+    deleted: HashMap<Box<str>, HashMap<Digest, Instant>>,
     is_settled: bool,
 }
 
@@ -328,7 +333,8 @@ impl Index {
         }
         items.retain(|item| {
             let (namespace, name) = key(item);
-            let went: Option<&Instant> = state.deleted.get(namespace).and_then(|all| all.get(name));
+            let went: Option<&Instant> =
+                state.deleted.get(namespace).and_then(|all| all.get(&digest(name)));
             // A later reading is of a successor, or comes from an adapter that lags.
             let may_have_successor = || {
                 state.coverage(Some(namespace)) != Coverage::Live
@@ -357,7 +363,7 @@ impl Index {
             }
         }
         let known = found.filter(|(space, name)| match own {
-            Some(own) => own.objects.contains_key(*name),
+            Some(own) => own.objects.contains_key(&digest(name)),
             None => state.objects.labels(space, name).is_some(),
         });
         known.count() >= state.objects.count(namespace, &query.pick)
@@ -378,9 +384,10 @@ impl Index {
         let spaces = objects.namespaces.iter();
         for (namespace, space) in spaces.filter(|(name, _)| scope.is_none_or(|own| own == &***name))
         {
-            for name in space.objects.keys().filter(|name| listed.labels(namespace, name).is_none())
-            {
-                deleted.entry(namespace.clone()).or_default().insert(name.clone(), now);
+            let kept: Option<&Namespace> = listed.namespaces.get(namespace);
+            let is_gone = |name: &&Digest| kept.is_none_or(|it| !it.objects.contains_key(name));
+            for name in space.objects.keys().filter(is_gone) {
+                deleted.entry(namespace.clone()).or_default().insert(*name, now);
             }
         }
         match scope {
@@ -411,7 +418,7 @@ impl Index {
     pub fn remove(&self, namespace: &str, name: &str, uid: &str, now: Instant) {
         let mut state = self.state.write();
         state.objects.remove(namespace, name, uid);
-        state.deleted.entry(namespace.into()).or_default().insert(name.into(), now);
+        state.deleted.entry(namespace.into()).or_default().insert(digest(name), now);
     }
 
     /// Forgets the deletions that are older than `age`.
