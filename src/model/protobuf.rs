@@ -67,6 +67,14 @@ impl<'a> Field<'a> {
 pub struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
+    /// Takes the next field, if it has this number and fewer than 128 bytes.
+    #[inline(always)]
+    pub fn short(&mut self, number: u8) -> Option<&'a [u8]> {
+        let [tag, length @ ..0x80, rest @ ..] = self.0 else { return None };
+        let (bytes, rest) = rest.split_at_checked(usize::from(*length))?;
+        (*tag == number << 3 | 2).then(|| self.0 = rest).map(|()| bytes)
+    }
+
     #[inline]
     fn varint(&mut self) -> Option<u64> {
         if let [short @ ..0x80, rest @ ..] = self.0 {
@@ -103,13 +111,19 @@ impl<'a> Iterator for Fields<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        // Nearly every field is short bytes with a low number.
+        // Nearly every field has a low number, and short bytes or a small value.
         if let [tag @ ..0x80, length @ ..0x80, rest @ ..] = self.0
             && tag & 7 == 2
             && let Some((bytes, rest)) = rest.split_at_checked(usize::from(*length))
         {
             self.0 = rest;
             return Some(Ok((u64::from(tag >> 3), Field::Bytes(bytes))));
+        }
+        if let [tag @ ..0x80, number @ ..0x80, rest @ ..] = self.0
+            && tag & 7 == 0
+        {
+            self.0 = rest;
+            return Some(Ok((u64::from(tag >> 3), Field::Number(u64::from(*number)))));
         }
         if self.0.is_empty() {
             return None;

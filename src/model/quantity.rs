@@ -52,6 +52,12 @@ impl Quantity {
         }
     }
 
+    /// Whether it is a short count with a common suffix, and so is valid and no adapter's NaN.
+    #[inline]
+    pub fn is_plain(text: &[u8]) -> bool {
+        parse_plain(text).is_some()
+    }
+
     pub fn nanos(self) -> i128 {
         self.nanos
     }

@@ -226,6 +226,11 @@ impl<'a> BodyWriter<'a> {
         Self(buffer)
     }
 
+    /// Adds a container's message that is already just what [`Self::part`] would write.
+    pub fn container(&mut self, message: &[u8]) {
+        self.0.bytes_field(4, message);
+    }
+
     /// Adds a pod's container. For a node, call it once; `name` is then unused. All is UTF-8.
     pub fn part(
         &mut self,

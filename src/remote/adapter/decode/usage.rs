@@ -97,6 +97,10 @@ impl UsageDecoder {
         let mut writer =
             BodyWriter::new(&mut self.body, timestamp, GoDuration(window.unwrap_or_default()));
         for part in &scratch.parts {
+            if self.kind == Kind::Pod && check_plain_container(part).is_some() {
+                writer.container(part);
+                continue;
+            }
             let mut part_name: &[u8] = b"";
             scratch.usage.clear();
             for field in Fields(part) {
@@ -145,6 +149,21 @@ impl UsageDecoder {
         let JsonMetadata { namespace, name, labels } = item.metadata;
         self.keep(&namespace, &name, &labels.unwrap_or_default())
     }
+}
+
+/// `Some` if a container holds its name, plain amounts and nothing else, and so can be copied.
+/// Every pod passes here in each refresh.
+#[inline]
+fn check_plain_container(message: &[u8]) -> Option<()> {
+    let mut fields = Fields(message);
+    let mut is_plain: bool = fields.short(1)?.is_ascii();
+    while !fields.0.is_empty() {
+        let mut entry = Fields(fields.short(2)?);
+        let (resource, mut quantity) = (entry.short(1)?, Fields(entry.short(2)?));
+        is_plain &= resource.is_ascii() && Quantity::is_plain(quantity.short(1)?);
+        is_plain &= entry.0.is_empty() && quantity.0.is_empty();
+    }
+    is_plain.then_some(())
 }
 
 #[inline]
@@ -289,6 +308,33 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn a_copied_container_is_what_would_be_written(
+            usage in prop::collection::vec(("cpu|memory|é", "-?[0-9]{1,19}(n|m|Ki|Gi|x)?"), 0..3),
+            damage: Option<(prop::sample::Index, u8)>,
+        ) {
+            let mut container: Vec<u8> = Vec::new();
+            container.bytes_field(1, "app");
+            for (resource, amount) in &usage {
+                container.message_field(2, |entry| {
+                    entry.bytes_field(1, resource);
+                    entry.message_field(2, |quantity| quantity.bytes_field(1, amount));
+                });
+            }
+            if let Some((position, byte)) = damage {
+                *position.get_mut(&mut container) = byte;
+            }
+            // An unknown field in front rules out the copy, and changes nothing else.
+            let [copied, written] = [&[][..], &[15 << 3, 0]].map(|unknown| {
+                let mut body: Vec<u8> = Vec::new();
+                body.bytes_field(4, [unknown, &container].concat());
+                let sample = Sample { namespace: "", name: "a", labels: &Labels::default(), body: &body };
+                let (set, _) = decode(&as_protobuf(sample), true).ok()?;
+                Some((set.count() == 1).then(|| set.sample(0).body.to_vec()))
+            });
+            prop_assert_eq!(copied, written);
+        }
 
         #[test]
         fn damaged_protobuf_is_refused_or_readable(position: prop::sample::Index, byte: u8) {
