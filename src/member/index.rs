@@ -1,9 +1,9 @@
-//! The names and labels of a member's pods or nodes. It knows nothing of the network: a watch
-//! writes to it, and queries only look things up.
+//! A member's pods or nodes, and how far that knowledge can be trusted. It knows nothing of the
+//! network: a watch writes to it, and queries only look things up.
 
-use std::hash::BuildHasher;
+mod objects;
+
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,7 +13,8 @@ use tokio::time::Instant;
 
 use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
-use crate::model::selector::Selector;
+pub use objects::Objects;
+use objects::{Digest, digest};
 
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
 
@@ -52,58 +53,6 @@ pub struct Census {
     pub in_cluster: Option<usize>,
 }
 
-/// The objects of one namespace that have the same labels.
-#[derive(Debug)]
-struct Group {
-    count: usize,
-    /// The sum of their names' digests.
-    names: u64,
-    /// A pointer for each to hold, which is a third of the labels' size.
-    labels: Arc<Labels>,
-}
-
-/// Stands for a name, as names are only ever looked up, and would be half of the index. The key is
-/// random, and two of 50,000 names in one namespace are alike once in ten billion times.
-type Digest = u64;
-
-fn digest(name: &str) -> Digest {
-    static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
-    HASHER.hash_one(name)
-}
-
-#[derive(Debug, Default)]
-struct Namespace {
-    objects: HashMap<Digest, Arc<Labels>>,
-    /// By each distinct label set.
-    groups: HashMap<Labels, Group>,
-    /// The sum of its objects' marks.
-    marks: u64,
-}
-
-impl Namespace {
-    fn count(&self, pick: &Pick) -> usize {
-        match pick {
-            Pick::All => self.objects.len(),
-            Pick::Named(name) => usize::from(self.objects.contains_key(&digest(name))),
-            Pick::Matching(selector) => self.matching(selector).map(|group| group.count).sum(),
-        }
-    }
-
-    fn matching<'a>(&'a self, selector: &'a Selector) -> impl Iterator<Item = &'a Group> {
-        self.groups.iter().filter(|(labels, _)| selector.matches(labels)).map(|(_, group)| group)
-    }
-
-    fn release(&mut self, name: Digest, labels: &Labels) {
-        match self.groups.get_mut(labels) {
-            Some(group) if group.count > 1 => {
-                group.count -= 1;
-                group.names = group.names.wrapping_sub(name);
-            }
-            _ => drop(self.groups.remove(labels)),
-        }
-    }
-}
-
 impl Census {
     /// Whether the index knows, or last knew, that the query picks nothing.
     pub fn rules_out(self) -> bool {
@@ -116,67 +65,6 @@ impl Census {
 pub struct Fingerprint {
     pub sum: u64,
     pub is_live: bool,
-}
-
-/// A deletion names the UID again, so a sum of these needs no UID to be kept.
-fn mark(name: &str, uid: &str) -> u64 {
-    foldhash::quality::FixedState::default().hash_one((name, uid))
-}
-
-/// Objects by namespace and name. Nodes live in the namespace with the empty name.
-#[derive(Debug, Default)]
-pub struct Objects {
-    namespaces: HashMap<Box<str>, Namespace>,
-    total: usize,
-}
-
-impl Objects {
-    fn count(&self, namespace: Option<&str>, pick: &Pick) -> usize {
-        match namespace {
-            Some(name) => self.namespaces.get(name).map_or(0, |space| space.count(pick)),
-            None => self.namespaces.values().map(|space| space.count(pick)).sum(),
-        }
-    }
-
-    pub fn insert(&mut self, namespace: &str, name: &str, uid: &str, labels: Labels) {
-        let space: &mut Namespace = match self.namespaces.get_mut(namespace) {
-            Some(space) => space,
-            None => self.namespaces.entry(namespace.into()).or_default(),
-        };
-        let new = |labels: &Labels| Group { count: 0, names: 0, labels: Arc::new(labels.clone()) };
-        let group: &mut Group = space.groups.entry(labels).or_insert_with_key(new);
-        let key: Digest = digest(name);
-        (group.count, group.names) = (group.count + 1, group.names.wrapping_add(key));
-        match space.objects.insert(key, group.labels.clone()) {
-            Some(old) => space.release(key, &old),
-            None => {
-                space.marks = space.marks.wrapping_add(mark(name, uid));
-                self.total += 1;
-            }
-        }
-    }
-
-    fn remove(&mut self, namespace: &str, name: &str, uid: &str) {
-        let Some(space) = self.namespaces.get_mut(namespace) else { return };
-        let Some(labels) = space.objects.remove(&digest(name)) else { return };
-        space.release(digest(name), &labels);
-        space.marks = space.marks.wrapping_sub(mark(name, uid));
-        self.total -= 1;
-        if space.objects.is_empty() {
-            self.namespaces.remove(namespace);
-        } else if space.objects.capacity() > 4 * space.objects.len() + 64 {
-            space.objects.shrink_to_fit();
-            space.groups.shrink_to_fit();
-        }
-    }
-
-    fn take_namespace(&mut self, namespace: &str) {
-        self.total -= self.namespaces.remove(namespace).map_or(0, |space| space.objects.len());
-    }
-
-    pub fn labels(&self, namespace: &str, name: &str) -> Option<&Labels> {
-        self.namespaces.get(namespace)?.objects.get(&digest(name)).map(Arc::as_ref)
-    }
 }
 
 #[derive(Debug)]
@@ -251,7 +139,7 @@ impl Index {
     /// `None` unless the whole cluster has been listed.
     pub fn total(&self) -> Option<usize> {
         let state = self.state.read();
-        (state.cluster >= Coverage::Stale).then_some(state.objects.total)
+        (state.cluster >= Coverage::Stale).then_some(state.objects.total())
     }
 
     /// Where namespaces are watched one by one, this also starts or prolongs that watch.
@@ -261,8 +149,8 @@ impl Index {
             coverage: state.coverage(namespace),
             matching: state.objects.count(namespace, pick),
             in_namespace: namespace
-                .map_or(state.objects.total, |name| state.objects.count(Some(name), &Pick::All)),
-            in_cluster: state.by_namespace.is_none().then_some(state.objects.total),
+                .map_or(state.objects.total(), |name| state.objects.count(Some(name), &Pick::All)),
+            in_cluster: state.by_namespace.is_none().then_some(state.objects.total()),
         };
         let Some(namespace) = namespace.filter(|_| state.by_namespace.is_some()) else {
             return census;
@@ -291,26 +179,19 @@ impl Index {
     /// False only if the index knows, or last knew, the namespace to be empty.
     pub fn may_have_objects_in(&self, namespace: &str) -> bool {
         let state = self.state.read();
-        state.coverage(Some(namespace)) < Coverage::Stale
-            || state.objects.namespaces.contains_key(namespace)
+        state.coverage(Some(namespace)) < Coverage::Stale || state.objects.has_namespace(namespace)
     }
 
     /// Whether a live watch of the whole cluster knows the namespace to be empty.
     pub fn is_surely_without(&self, namespace: &str) -> bool {
         let State { objects, cluster, by_namespace, .. } = &*self.state.read();
-        *cluster == Coverage::Live
-            && by_namespace.is_none()
-            && !objects.namespaces.contains_key(namespace)
+        *cluster == Coverage::Live && by_namespace.is_none() && !objects.has_namespace(namespace)
     }
 
     /// `None` unless that part has been listed.
     pub fn fingerprint(&self, namespace: Option<&str>) -> Option<Fingerprint> {
         let state = self.state.read();
-        let (coverage, spaces) = (state.coverage(namespace), &state.objects.namespaces);
-        let sum: u64 = match namespace {
-            Some(name) => spaces.get(name).map_or(0, |space| space.marks),
-            None => spaces.values().fold(0, |sum, space| sum.wrapping_add(space.marks)),
-        };
+        let (coverage, sum) = (state.coverage(namespace), state.objects.marks(namespace));
         (coverage >= Coverage::Stale)
             .then_some(Fingerprint { sum, is_live: coverage == Coverage::Live })
     }
@@ -351,22 +232,8 @@ impl Index {
         found: impl Iterator<Item = (&'a str, &'a str)> + Clone,
     ) -> bool {
         let (state, namespace) = (self.state.read(), query.namespace.as_deref());
-        if state.coverage(namespace) != Coverage::Live {
-            return false;
-        }
-        let own: Option<&Namespace> = namespace.and_then(|name| state.objects.namespaces.get(name));
-        // Mostly they are the very same objects, which shows without a lookup for each.
-        if let (Some(own), Pick::Matching(selector)) = (own, &query.pick) {
-            let indexed: u64 = own.matching(selector).map(|it| it.names).fold(0, u64::wrapping_add);
-            if indexed == found.clone().map(|(_, name)| digest(name)).fold(0, u64::wrapping_add) {
-                return true;
-            }
-        }
-        let known = found.filter(|(space, name)| match own {
-            Some(own) => own.objects.contains_key(&digest(name)),
-            None => state.objects.labels(space, name).is_some(),
-        });
-        known.count() >= state.objects.count(namespace, &query.pick)
+        state.coverage(namespace) == Coverage::Live
+            && state.objects.are_among(namespace, &query.pick, found)
     }
 }
 
@@ -381,27 +248,15 @@ impl Index {
         begin_edition();
         // Whatever was deleted while the watch was away is missing from the new list.
         let State { objects, deleted, .. } = &mut *state;
-        let spaces = objects.namespaces.iter();
-        for (namespace, space) in spaces.filter(|(name, _)| scope.is_none_or(|own| own == &***name))
-        {
-            let kept: Option<&Namespace> = listed.namespaces.get(namespace);
-            let is_gone = |name: &&Digest| kept.is_none_or(|it| !it.objects.contains_key(name));
-            for name in space.objects.keys().filter(is_gone) {
-                deleted.entry(namespace.clone()).or_default().insert(*name, now);
-            }
+        for (namespace, name) in objects.absent_from(&listed, scope) {
+            deleted.entry(namespace.into()).or_default().insert(name, now);
         }
         match scope {
             None => {
                 state.by_namespace = None;
                 std::mem::swap(&mut state.objects, &mut listed);
             }
-            Some(namespace) => {
-                state.objects.take_namespace(namespace);
-                if let Some((name, space)) = listed.namespaces.remove_entry(namespace) {
-                    state.objects.total += space.objects.len();
-                    state.objects.namespaces.insert(name, space);
-                }
-            }
+            Some(namespace) => state.objects.replace_namespace(namespace, &mut listed),
         }
         // The old objects are freed after the lock is.
         drop(state);
@@ -409,7 +264,7 @@ impl Index {
 
     pub fn insert(&self, namespace: &str, name: &str, uid: &str, labels: Labels) {
         let objects: &mut Objects = &mut self.state.write().objects;
-        if !objects.namespaces.contains_key(namespace) {
+        if !objects.has_namespace(namespace) {
             begin_edition();
         }
         objects.insert(namespace, name, uid, labels);
