@@ -1,7 +1,5 @@
 //! What can be asked of one cluster. A query is also the key of a cache entry.
 
-use std::ops::Range;
-
 use super::labels::Labels;
 use super::selector::Selector;
 
@@ -95,30 +93,6 @@ impl Pick {
             Self::All => true,
             Self::Matching(selector) => selector.matches(labels),
             Self::Named(wanted) => wanted == name,
-        }
-    }
-
-    /// The positions of the objects that it admits. No selector admits unknown labels.
-    pub fn select<'a>(
-        &self,
-        positions: Range<u32>,
-        name_at: impl Fn(u32) -> &'a str,
-        labels_at: impl Fn(u32) -> Option<&'a Labels>,
-    ) -> Vec<u32> {
-        match self {
-            Self::All => positions.collect(),
-            Self::Named(wanted) => positions.filter(|at| name_at(*at) == wanted).collect(),
-            Self::Matching(selector) => {
-                // Replicas are neighbours and share their labels, so one match serves a whole run.
-                let mut last: Option<(&Labels, bool)> = None;
-                let mut matches = |labels: &'a Labels| match last {
-                    Some((known, matched)) if known.is_shared_with(labels) => matched,
-                    _ => last.insert((labels, selector.matches(labels))).1,
-                };
-                let mut picked: Vec<u32> = Vec::with_capacity(positions.len().min(64));
-                picked.extend(positions.filter(|at| labels_at(*at).is_some_and(&mut matches)));
-                picked
-            }
         }
     }
 }

@@ -75,12 +75,31 @@ impl Readings {
     pub fn select(&self, query: &Query, pick: &Pick) -> Vec<u32> {
         match query.api() {
             Api::Resource => self.usage.select(query.namespace.as_deref(), pick),
-            Api::Custom => pick.select(
-                0..self.custom.len() as u32,
-                |row| &self.custom[row as usize].name,
-                |row| self.custom[row as usize].labels.as_ref(),
-            ),
+            Api::Custom => self.select_custom(pick),
             Api::External => (0..self.external.len() as u32).collect(),
+        }
+    }
+
+    /// No selector admits unknown labels.
+    fn select_custom<'a>(&'a self, pick: &Pick) -> Vec<u32> {
+        let rows = 0..self.custom.len() as u32;
+        match pick {
+            Pick::All => rows.collect(),
+            Pick::Named(name) => {
+                rows.filter(|row| *self.custom[*row as usize].name == **name).collect()
+            }
+            Pick::Matching(selector) => {
+                // Replicas are neighbours and share their labels, so one match serves a whole run.
+                let mut last: Option<(&Labels, bool)> = None;
+                let mut matches = |labels: &'a Labels| match last {
+                    Some((known, matched)) if known.is_shared_with(labels) => matched,
+                    _ => last.insert((labels, selector.matches(labels))).1,
+                };
+                let labels_at = |row: u32| self.custom[row as usize].labels.as_ref();
+                let mut picked: Vec<u32> = Vec::with_capacity(rows.len().min(64));
+                picked.extend(rows.filter(|row| labels_at(*row).is_some_and(&mut matches)));
+                picked
+            }
         }
     }
 

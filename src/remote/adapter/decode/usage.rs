@@ -138,12 +138,11 @@ impl UsageDecoder {
         };
         let mut writer = BodyWriter::new(&mut self.body, timestamp, window);
         for part in parts {
-            let mut usage: Vec<(Cow<'_, str>, Cow<'_, str>)> = Vec::new();
-            for (resource, amount) in part.usage.into_iter().flatten() {
+            let mut usage: Vec<(&str, &str)> = Vec::new();
+            for (resource, amount) in part.usage.iter().flatten() {
                 self.has_nan |= is_nan(amount.0.as_bytes())?;
-                usage.push((resource.0, amount.0));
+                usage.push((&resource.0, &amount.0));
             }
-            let usage: Vec<(&str, &str)> = usage.iter().map(|(a, b)| (&**a, &**b)).collect();
             writer.part(self.kind, &*part.name, &usage);
         }
         let JsonMetadata { namespace, name, labels } = item.metadata;
