@@ -201,6 +201,25 @@ mod tests {
         }
     }
 
+    #[test]
+    fn one_series_past_the_limit_refuses_the_reply() {
+        let many = |item: fn(usize) -> String| (0..200_001).map(item).collect::<Vec<_>>().join(",");
+        let result = many(|_| r#"{"metric":{},"value":[1,"1"]}"#.to_owned());
+        let body = format!(
+            r#"{{"status":"success","data":{{"resultType":"vector","result":[{result}]}}}}"#
+        );
+        assert_eq!(
+            vector(body.as_bytes(), None, "namespace").err(),
+            Some(Failure::PastLimit("series in one result", 200_000))
+        );
+        let series = many(|number| format!(r#"{{"__name__":"m{number}"}}"#));
+        let body = format!(r#"{{"status":"success","data":[{series}]}}"#);
+        assert_eq!(
+            shapes(body.as_bytes(), None).err(),
+            Some(Failure::PastLimit("kinds of series", 200_000))
+        );
+    }
+
     proptest! {
         #![proptest_config(crate::model::seeded())]
 
