@@ -34,6 +34,12 @@ pub fn if_slow<T>(
     }
 }
 
+/// Waits for `change`, at most `until` then. A loop around this cannot keep its thread from other
+/// tasks, even if a change is always there.
+pub async fn next_change(change: impl Future, until: Instant) {
+    let _ = tokio::time::timeout_at(until, tokio::task::coop::cooperative(change)).await;
+}
+
 /// A token bucket.
 #[derive(Debug)]
 pub struct Bucket {

@@ -6,12 +6,13 @@ mod cluster;
 mod model;
 mod run;
 mod script;
+mod watchdog;
 
 use std::collections::BTreeMap;
 
 use cluster::{Fault, Habit};
 use run::{History, play};
-use script::{Event, Script, pods, service};
+use script::{Event, Script, all_pods, pods, service};
 
 const SEEDS: u64 = 1_000;
 
@@ -119,4 +120,20 @@ fn queued_requests_stay_back_after_a_429() {
     let script =
         crowd.with(0, Event::Fail(0, Some(Fault::Throttles(10)))).with(1_000, Event::Crowd);
     assert_eq!(requests(&script, 0), (script.settings.burst as usize, 0));
+}
+
+#[test]
+fn callers_of_one_query_do_not_keep_each_other_busy() {
+    for query in [all_pods(), pods(false, 0), pods(true, 0), service(0)] {
+        for fault in [None, Some(Fault::Slow), Some(Fault::Hangs), Some(Fault::Status(503))] {
+            let mut script = Script::calm().with(0, Event::Fail(0, fault));
+            script.poll_time = std::time::Duration::from_nanos(1);
+            for first in [1_000, 1_000, 1_000, 1_005, 1_010] {
+                script = script.repeating(query.clone(), first, 15_000, 40_000);
+            }
+            let answers = play(&script).answers;
+            let expected = if fault.is_none() { "whole" } else { answers[0].kind() };
+            assert!(answers[..5].iter().all(|it| it.kind() == expected), "{query:?} {fault:?}");
+        }
+    }
 }

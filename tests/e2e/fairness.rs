@@ -13,7 +13,7 @@ use crate::harness::cluster::{Cluster, real_cluster_turn};
 use crate::harness::http::Caller;
 use crate::harness::pressure::{bloated, long_selector, paced};
 use crate::harness::server::Server;
-use crate::harness::{CUSTOM, WEB_HITS, WEB_PODS, eventually, pair, pause};
+use crate::harness::{CUSTOM, METRICS, WEB_HITS, WEB_PODS, eventually, pair, pause};
 
 /// The pair, with a namespace `noisy` in `b` alone.
 fn with_neighbour() -> [SimMember; 2] {
@@ -187,4 +187,23 @@ async fn idle_strangers_are_the_first_connections_to_go() {
     assert!(strangers[919].try_read(&mut [0]).is_err(), "the newest are still open");
     assert_eq!(server.brief(WEB_HITS).await, "web=100");
     assert_eq!(server.process.log().matches("too many connections").count(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn lists_of_all_pods_that_wait_together_leave_the_probes_alone() {
+    let members = pair();
+    let server = Server::standalone(&members, "").await;
+    members[1].fail(Fault::Queued(Duration::from_secs(3)), Reach::Metrics);
+    let path: String = format!("{METRICS}/pods");
+    let lists = join_all((0..12).map(|_| server.brief(&path)));
+    let probes = async {
+        pause(500).await;
+        server.get("/livez").await.code
+    };
+    tokio::pin!(lists);
+    tokio::select! {
+        code = probes => assert_eq!(code, 200),
+        _ = &mut lists => panic!("the probe waited for the lists"),
+    }
+    assert_eq!(lists.await, ["db-0=60m db-0=40m web-a=60m web-b=40m"; 12]);
 }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::Instrument;
 
 use super::cluster::{Cluster, Fault, Request};
 use super::script::{Event, NAMES, Pod, Script, brief};
+use super::watchdog;
 use crate::fleet::controller::Published;
 use crate::fleet::roster::Roster;
 use crate::fleet::totals::Holds;
@@ -161,6 +163,7 @@ pub fn play(script: &Script) -> History {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
+        watchdog::start(script.poll_time);
         let (began, requests) = (Instant::now(), Arc::default());
         let clusters = script.members.iter().enumerate().map(|(number, traits)| {
             let own = script.pods.iter().filter(|pod| pod.member == number);
@@ -181,7 +184,9 @@ pub fn play(script: &Script) -> History {
                 Event::Ask(query) => {
                     let fleet: Arc<Fleet> = world.server.fleet.clone();
                     asking.push(tokio::spawn(async move {
-                        let seen: Seen = ask(&fleet, query.clone()).await;
+                        let seen: Seen = ask(&fleet, query.clone())
+                            .instrument(tracing::error_span!("caller"))
+                            .await;
                         Answered {
                             query,
                             asked: time,
@@ -217,6 +222,7 @@ pub fn play(script: &Script) -> History {
         }
         let last_ask: u64 = answers.last().map_or(0, |answer| answer.asked);
         sleep_until(began + Duration::from_millis(last_ask) + AFTERMATH).await;
+        watchdog::finish(script.seed);
         History { answers, requests: std::mem::take(&mut *requests.lock()) }
     })
 }

@@ -41,6 +41,8 @@ pub enum Event {
 pub struct Script {
     pub seed: u64,
     pub settings: Settings,
+    /// How far the clock moves each time that a task is polled.
+    pub poll_time: Duration,
     pub members: Vec<Traits>,
     /// The pods that are there from the start.
     pub pods: Vec<Pod>,
@@ -63,6 +65,11 @@ pub fn pods(is_custom: bool, app: usize) -> Query {
     within("shop", series, Pick::Matching(format!("app={app}").parse().unwrap()))
 }
 
+/// What `kubectl top pods -A` asks.
+pub fn all_pods() -> Query {
+    Query { series: Series::Usage(Kind::Pod), namespace: None, pick: Pick::All }
+}
+
 /// One of many distinct queries for one Service's sum.
 pub fn service(variant: usize) -> Query {
     let series = custom("services", format!("verb!={variant}").parse().unwrap());
@@ -82,6 +89,7 @@ impl Script {
         let mut script = Self {
             seed: 0,
             settings: Settings::USUAL,
+            poll_time: Duration::ZERO,
             members: vec![traits; 2],
             pods: vec![],
             events: vec![],
@@ -116,7 +124,7 @@ impl Script {
         };
         let members: Vec<Traits> =
             (0..random.usize(2..=3)).map(|_| random_traits(random)).collect();
-        let script = Self { seed, settings, members, pods: Vec::new(), events: Vec::new() };
+        let script = Self { seed, settings, members, pods: Vec::new(), ..Self::calm() };
         script.with_pods(random).with_callers(random).with_troubles(random)
     }
 
@@ -152,7 +160,9 @@ impl Script {
         for query in (0..random.usize(1..=APPS)).map(|app| pods(is_custom, app)).chain(others) {
             let first: u64 = if is_in_step { 500 } else { random.u64(..15_000) };
             let period: u64 = random.choice([15_000, 15_000, 15_000, 7_000, 40_000]).unwrap();
-            self = self.repeating(query, first, period, LENGTH);
+            for _ in 0..random.choice([1, 1, 1, 3]).unwrap() {
+                self = self.repeating(query.clone(), first, period, LENGTH);
+            }
         }
         self
     }

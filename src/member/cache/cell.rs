@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::gate::{Gate, Pass, Sent};
-use super::slot::{Slot, Stored};
+use super::slot::{Due, Slot, Stored};
 use crate::member::budget::Priority;
 use crate::member::context::{Allotment, Context, Settings};
 use crate::member::index::Indexes;
@@ -18,6 +18,7 @@ use crate::member::source::{Fetched, Progress, Sources};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::readings::Readings;
+use crate::pacing::next_change;
 
 /// What the caches of the whole fleet count together.
 #[derive(Debug, Default)]
@@ -42,7 +43,8 @@ pub struct Cell {
     query: Arc<Query>,
     shared: Arc<Shared>,
     slot: Mutex<Slot>,
-    /// Wakes the task and the waiting queries alike.
+    /// Queries wake only the task, and only the task wakes queries, so they cannot wake each other.
+    wanted: Notify,
     changed: Notify,
 }
 
@@ -55,14 +57,15 @@ impl Drop for Cell {
 impl Cell {
     pub fn new(query: Arc<Query>, shared: Arc<Shared>) -> Arc<Self> {
         shared.counters.entries.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { query, shared, slot: Mutex::default(), changed: Notify::new() })
+        let (slot, wanted, changed) = Default::default();
+        Arc::new(Self { query, shared, slot, wanted, changed })
     }
 
     pub fn slot(&self) -> MutexGuard<'_, Slot> {
         self.slot.lock()
     }
 
-    /// Completes at the first change after this call.
+    /// Completes at the task's first news after this call.
     pub fn changed(&self) -> Notified<'_> {
         self.changed.notified()
     }
@@ -79,7 +82,7 @@ impl Cell {
         }
         let needs_task: bool = slot.wake(now, self.settings());
         drop(slot);
-        self.changed.notify_waiters();
+        self.wanted.notify_waiters();
         if needs_task {
             self.shared.context.spawn(self.clone().run());
         }
@@ -97,10 +100,12 @@ impl Cell {
 
     async fn run(self: Arc<Self>) {
         loop {
-            let (changed, now) = (self.changed(), Instant::now());
-            let Some(due) = self.slot().plan(now, self.settings()) else { return };
+            let (wanted, now) = (self.wanted.notified(), Instant::now());
+            let due: Option<Due> = self.slot().plan(now, self.settings());
+            // A query that still waits has to ask again.
+            let Some(due) = due else { return self.changed.notify_waiters() };
             if due.at > now {
-                let _ = timeout_at(due.at, changed).await;
+                next_change(wanted, due.at).await;
                 continue;
             }
             // Boxed, so that the many tasks that are only sleeping stay small.
@@ -118,12 +123,12 @@ impl Cell {
     /// Completes when nobody wants the fetch any more, or it belongs in the budget's other line.
     async fn until_not_due(&self, priority: Priority) {
         loop {
-            let (changed, now) = (self.changed(), Instant::now());
+            let (wanted, now) = (self.wanted.notified(), Instant::now());
             let due = self.slot().next_fetch(now, self.settings());
             let Some(due) = due.filter(|due| due.at <= now && due.priority == priority) else {
                 return;
             };
-            let _ = timeout_at(due.until, changed).await;
+            next_change(wanted, due.until).await;
         }
     }
 

@@ -4,10 +4,11 @@
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::tuning::{FAILURE_MEMORY, PROBE_INTERVAL, STRIKES};
 use crate::model::failure::Failure;
+use crate::pacing::next_change;
 
 #[derive(Debug)]
 enum Position {
@@ -115,7 +116,7 @@ impl Gate {
             let changed = self.changed.notified();
             match self.admit(Instant::now()) {
                 Ok(pass) => return pass,
-                Err((_, next_probe)) => _ = timeout_at(next_probe, changed).await,
+                Err((_, next_probe)) => next_change(changed, next_probe).await,
             }
         }
     }

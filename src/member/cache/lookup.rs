@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::select_all;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::cell::{Cell, Shared};
 use super::slot::{Fresh, Need, Phase, Slot, Stored};
@@ -18,6 +18,7 @@ use crate::member::index::Index;
 use crate::model::failure::Failure;
 use crate::model::query::{Pick, Query};
 use crate::model::readings::{Gap, Readings};
+use crate::pacing::next_change;
 
 /// A slot whose query contains the one that is asked.
 pub struct Wider {
@@ -69,6 +70,9 @@ impl Lookup<'_> {
         let wider_until: Instant =
             self.arrived + (deadline - self.arrived).min(patience) / WIDER_WAIT_DIVISOR;
         let mut until: Instant = deadline.min(self.arrived + patience);
+        // This never changes. One that followed the clock would be news at every look.
+        let last_moment: Instant = if self.query.is_whole_cluster() { deadline } else { until };
+        let need = Need { arrived: self.arrived, until: last_moment, patience };
         let mut is_sent: bool = false;
         loop {
             let cells = self.wider.iter().map(|wider| &wider.cell).chain([own]);
@@ -85,7 +89,6 @@ impl Lookup<'_> {
                     if (is_sent || was_sent) && self.query.is_whole_cluster() {
                         until = deadline.min(now + patience);
                     }
-                    let need = Need { arrived: self.arrived, until, patience };
                     own.update(|slot| slot.note_ask(self.arrived) | slot.request(need));
                     if let Some(failure) = self.known_failure(own, now, now < until) {
                         return Outcome::Failed(failure);
@@ -97,7 +100,7 @@ impl Lookup<'_> {
                     until
                 }
             };
-            let _ = timeout_at(wake_at, changes).await;
+            next_change(changes, wake_at).await;
         }
     }
 
