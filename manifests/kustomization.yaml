@@ -5,6 +5,7 @@ kind: Kustomization
 resources:
   - namespaces.yaml
   - access.yaml
+  - checkpoint.yaml
   - inventories/karmada.yaml
   - workload.yaml
   - api-services.yaml

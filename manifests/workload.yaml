@@ -45,6 +45,7 @@ spec:
             - --secure-port=8443
             - --cert-dir=tls
             - --logging-format=json
+            - --checkpoint-namespace=fleet-metrics
             - --inventory=karmada
           ports:
             - {name: https, containerPort: 8443}

@@ -13,6 +13,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Autoscalers get errors for {{ $labels.route }} metrics, because members are failing.
+      - alert: FleetMetricsEstimating
+        expr: sum(rate(fleet_metrics_estimated_answers_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Autoscalers scale on estimates; `fleet-metrics autoscalers -A` says which and why.
+      - alert: FleetMetricsCheckpointDown
+        expr: min(fleet_metrics_checkpoint_up) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A new replica could not estimate a failing member; `fleet-metrics status` says why.
       - alert: FleetMetricsPartialAnswers
         expr: sum by (route) (rate(fleet_metrics_partial_answers_total[5m])) > 0
         for: 30m

@@ -1,8 +1,9 @@
-//! Runs in a member that the control plane cannot dial, and keeps a link open to every replica.
+//! Runs in a member that the control plane cannot dial, and keeps a tunnel open to every replica.
 
-pub mod allowance;
+pub mod allowlist;
 pub mod protocol;
 pub mod relay;
+pub mod replicas;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,13 +16,13 @@ use crate::client::reply::Limits;
 use crate::client::{Client, JSON};
 use crate::model::failure::Failure;
 use crate::pacing::{backoff, jittered};
-use allowance::Allowance;
-use protocol::{LONGEST_LINK, dial, dialler};
+use allowlist::Allowlist;
+use protocol::{LONGEST_TUNNEL, dial, dialler};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// Replicas tell of each other. This finds one that could not, as when the aggregator is not used.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
-/// How long before its end a link is replaced.
+/// How long before its end a tunnel is replaced.
 const RENEWAL: Duration = Duration::from_secs(600);
 
 pub struct Agent {
@@ -30,10 +31,10 @@ pub struct Agent {
     /// The control plane's API server, or the replicas' own address.
     pub server: watch::Receiver<Access>,
     pub member: watch::Receiver<Access>,
-    pub allowance: Allowance,
+    pub allowlist: Allowlist,
 }
 
-/// One open link.
+/// One open tunnel.
 struct Linked {
     replica: String,
     since: Instant,
@@ -44,8 +45,8 @@ struct Linked {
 impl Agent {
     pub async fn run(self) {
         self.reach_member().await;
-        let links: Arc<watch::Sender<Vec<Linked>>> = Arc::default();
-        let mut changes: watch::Receiver<Vec<Linked>> = links.subscribe();
+        let tunnels: Arc<watch::Sender<Vec<Linked>>> = Arc::default();
+        let mut changes: watch::Receiver<Vec<Linked>> = tunnels.subscribe();
         let (mut misses, mut next_search): (u32, Instant) = (0, Instant::now());
         let mut problem: Option<Failure> = None;
         // Keeps an exec plugin's credentials from one call to the next.
@@ -61,14 +62,14 @@ impl Agent {
                 continue;
             }
             let client: Client = dialler(&self.server.borrow());
-            let known: Vec<String> = survey(&links.borrow()).0;
+            let known: Vec<String> = survey(&tunnels.borrow()).0;
             let outcome = dial(&client, ["agents", &self.name], &known).await;
             next_search = Instant::now() + jittered(SEARCH_INTERVAL, 0.5, 1.0);
             (misses, _last_client) = (misses.saturating_add(1), Some(client));
             match outcome {
                 Ok((replica, socket)) => {
                     (misses, problem) = (0, None);
-                    self.keep(replica, socket, links.clone());
+                    self.keep(replica, socket, tunnels.clone());
                 }
                 Err(cause) if cause.has_code(409) => problem = None,
                 Err(cause) if problem.as_ref() == Some(&cause) => {}
@@ -80,7 +81,7 @@ impl Agent {
         }
     }
 
-    /// A replica uses its newest link, so an agent that cannot relay must not open one.
+    /// A replica uses its newest tunnel, so an agent that cannot relay must not open one.
     async fn reach_member(&self) {
         for failures in 1.. {
             let client = Client::new(Ok(&self.member.borrow()));
@@ -96,34 +97,34 @@ impl Agent {
         &self,
         replica: String,
         socket: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
-        links: Arc<watch::Sender<Vec<Linked>>>,
+        tunnels: Arc<watch::Sender<Vec<Linked>>>,
     ) {
         let since = Instant::now();
         tracing::info!(replica, member = self.name, "connected");
         let linked = Linked { replica: replica.clone(), since, others: Vec::new() };
-        links.send_modify(|all| all.push(linked));
-        let (member, allowance) = (self.member.clone(), self.allowance.clone());
+        tunnels.send_modify(|all| all.push(linked));
+        let (member, allowlist) = (self.member.clone(), self.allowlist.clone());
         tokio::spawn(async move {
             let on_replicas = |others: Vec<String>| {
-                links.send_modify(|all| {
+                tunnels.send_modify(|all| {
                     if let Some(own) = all.iter_mut().find(|it| it.since == since) {
                         own.others = others;
                     }
                 });
             };
-            relay::serve(socket, member, allowance, on_replicas).await;
+            relay::serve(socket, member, allowlist, on_replicas).await;
             tracing::info!(replica, "disconnected");
-            links.send_modify(|all| all.retain(|it| it.since != since));
+            tunnels.send_modify(|all| all.retain(|it| it.since != since));
         });
     }
 }
 
-/// The replicas that need no new link, and whether some other one does.
-fn survey(links: &[Linked]) -> (Vec<String>, bool) {
-    let young = links.iter().filter(|it| it.since.elapsed() < LONGEST_LINK - RENEWAL);
+/// The replicas that need no new tunnel, and whether some other one does.
+fn survey(tunnels: &[Linked]) -> (Vec<String>, bool) {
+    let young = tunnels.iter().filter(|it| it.since.elapsed() < LONGEST_TUNNEL - RENEWAL);
     let known: Vec<String> = young.map(|it| it.replica.clone()).collect();
     let is_lacking: bool =
-        known.is_empty() || links.iter().flat_map(|it| &it.others).any(|it| !known.contains(it));
+        known.is_empty() || tunnels.iter().flat_map(|it| &it.others).any(|it| !known.contains(it));
     (known, is_lacking)
 }
 
@@ -133,17 +134,17 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn it_looks_for_the_replicas_that_it_was_told_of_and_renews_old_links() {
-        let link = |replica: &str| Linked {
+        let tunnel = |replica: &str| Linked {
             replica: replica.to_owned(),
             since: Instant::now(),
             others: vec!["a".to_owned(), "b".to_owned()],
         };
-        assert!(survey(&[]).1 && survey(&[link("a")]).1);
-        let old = link("a");
-        sleep(LONGEST_LINK - RENEWAL * 2).await;
-        let links = [old, link("b")];
-        assert!(!survey(&links).1);
+        assert!(survey(&[]).1 && survey(&[tunnel("a")]).1);
+        let old = tunnel("a");
+        sleep(LONGEST_TUNNEL - RENEWAL * 2).await;
+        let tunnels = [old, tunnel("b")];
+        assert!(!survey(&tunnels).1);
         sleep(RENEWAL).await;
-        assert_eq!(survey(&links), (vec!["b".to_owned()], true));
+        assert_eq!(survey(&tunnels), (vec!["b".to_owned()], true));
     }
 }

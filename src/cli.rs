@@ -1,36 +1,19 @@
 //! Flags, subcommands and wiring.
 
-mod agent;
-mod autoscalers;
 mod backend;
-mod clusters;
-mod compatibility;
-mod demo;
-mod explain;
-mod explanation;
-mod flags;
-mod install;
-mod inventories;
-mod kubeconfigs;
-mod logging;
-mod memory;
-mod metrics;
-mod naming;
-mod plot;
-mod running;
-mod serve;
-mod sheet;
-mod standalone;
-mod terminal;
-mod top;
+pub mod commands;
+pub mod output;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
-use flags::ServeFlags;
-use terminal::say;
+use crate::logging;
+use crate::server::startup::flags::ServeFlags;
+use crate::server::startup::{compatibility, running, serve};
+use crate::terminal::say;
+use commands::{agent, autoscalers, clusters, demo, explain, install, metrics, top};
 
 /// Each worker has a heap of its own, and a few serve the largest fleet.
 const MAX_WORKERS: usize = 8;

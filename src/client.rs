@@ -9,13 +9,13 @@ pub mod deflate;
 mod exec;
 mod headers;
 pub mod kubeconfig;
-pub mod link;
 pub mod objects;
 mod proxy_variables;
 pub mod reply;
 mod session;
 pub mod tls;
 mod transport;
+pub mod tunnel;
 mod verifier;
 
 use std::sync::Arc;

@@ -8,6 +8,7 @@ pub mod cluster_profile;
 pub mod config_map;
 pub mod karmada;
 pub mod kubeconfig_file;
+pub mod kubeconfigs;
 mod listing;
 pub mod names;
 mod secrets;
@@ -15,6 +16,5 @@ pub mod untrusted;
 
 pub use clients::Clients;
 pub use listing::{
-    BEING_DELETED, Inventory, Listing, MemberSpec, Presence, ProxyPod, ProxyPods, Unready,
-    notify_on_change,
+    Inventory, Listing, MemberSpec, Presence, ProxyPod, ProxyPods, Unready, notify_on_change,
 };

@@ -19,8 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::client::Client;
 use crate::client::access::Access;
 use crate::client::objects::{Objects, describe, name_of, reference};
-use crate::inventory::{BEING_DELETED, Listing, Presence, Unready, cluster_api, karmada};
-use crate::mirror::served_version;
+use crate::informer::served_version;
+use crate::inventory::{Listing, Presence, Unready, cluster_api, karmada};
 use joiner::{Joiner, NAMESPACE, ORIGIN_ANNOTATION, OWNER_LABEL, cluster_id};
 use retry::retry;
 
@@ -106,7 +106,7 @@ impl Joiner {
         secrets.retain(|secret| {
             clusters.iter().all(|cluster| self.origin_of(cluster) != self.origin_of(secret))
         });
-        let leaving = Presence::NotReady(Unready::because(BEING_DELETED));
+        let leaving = Presence::NotReady(Unready::leaving());
         for object in clusters
             .iter()
             .chain(&secrets)

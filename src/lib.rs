@@ -5,30 +5,38 @@
 
 #[doc(hidden)]
 pub mod agent;
+mod autoscaler;
+mod checkpoint;
 mod cli;
 #[doc(hidden)]
 pub mod client;
-mod fleet;
+mod cluster;
+mod config;
+mod informer;
 mod install;
 mod inventory;
 mod join;
 #[cfg(test)]
 mod layout;
+mod logging;
 mod member;
-mod mirror;
 #[doc(hidden)]
 pub mod model;
 mod pacing;
 #[doc(hidden)]
 pub mod pki;
+mod query;
 mod reload;
-#[doc(hidden)]
-pub mod remote;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]
 pub mod sim;
+#[cfg(test)]
+mod simulation;
+#[doc(hidden)]
+pub mod source;
 mod switch;
+mod terminal;
 
 /// Runs the `fleet-metrics` command with the arguments of this process.
 pub fn run() -> std::process::ExitCode {

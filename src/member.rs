@@ -1,15 +1,22 @@
-//! What is known about one cluster: its index, its caches and its health. A member knows no other
-//! member, no inventory and no network. Whatever reaches its cluster feeds its indexes and hands
-//! it sources.
+//! What is known about one cluster: its informers, its index, its caches and its health. A member
+//! knows no other member and no inventory, and the network only through two interfaces: its API
+//! server and its sources.
 
-pub mod budget;
+pub mod api_client;
 pub mod cache;
 pub mod context;
-pub mod evidence;
+pub mod details;
+pub mod discovery;
 pub mod health;
 pub mod identity;
 pub mod index;
+mod indexing;
+pub mod outcome;
+pub mod pager;
+pub mod rate_limiter;
+mod reflector;
 pub mod source;
+pub mod store;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,15 +26,19 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::model::failure::Failure;
+use crate::model::pod::PodDetails;
 use crate::model::query::{Api, Pick, Query};
+use crate::model::quota::Reservation;
 use crate::model::scope::Scope;
 use crate::pacing::jittered;
-use cache::{Cache, Counters, Keys};
+use api_client::ApiClient;
+use cache::{Cache, Keys};
 use context::{Context, Settings};
-use evidence::{Evidence, Memory, Outcome};
-use identity::Identity;
+use identity::ClusterIdentity;
 use index::{Census, Coverage, Indexes};
+use outcome::Outcome;
 use source::Sources;
+use store::Stores;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long an adapter may go on reporting a deleted pod.
@@ -39,33 +50,42 @@ pub struct Member {
     pub scope: Scope,
     pub indexes: Arc<Indexes>,
     pub sources: Arc<Sources>,
-    pub identity: Mutex<Identity>,
+    pub identity: Mutex<ClusterIdentity>,
+    pub api: ApiClient,
+    pub pod_stores: Arc<Stores<Arc<PodDetails>>>,
     /// In the order of [`Api::ALL`].
     caches: [Cache; 3],
 }
 
 pub enum Asked<'a> {
-    Known(Evidence),
+    Known(Outcome),
     /// A fetch is needed. It is sent when this is first polled.
-    Pending(BoxFuture<'a, Evidence>),
+    Pending(BoxFuture<'a, Outcome>),
+}
+
+impl Asked<'_> {
+    pub async fn outcome(self) -> Outcome {
+        match self {
+            Self::Known(outcome) => outcome,
+            Self::Pending(wait) => wait.await,
+        }
+    }
 }
 
 impl Member {
-    pub fn start(
-        name: &str,
-        scope: Scope,
-        settings: Settings,
-        counters: &Arc<Counters>,
-    ) -> Arc<Self> {
-        let context = Arc::new(Context::new(name, settings, &counters.memory));
-        let (indexes, sources): (Arc<Indexes>, Arc<Sources>) = Default::default();
-        let caches: [Cache; 3] = Api::ALL.map(|api| {
-            Cache::new(api, context.clone(), indexes.clone(), sources.clone(), counters.clone())
-        });
-        let member =
-            Arc::new(Self { context, scope, indexes, sources, identity: Mutex::default(), caches });
-        member.context.spawn(member.clone().sweep());
-        member
+    pub fn new(api: ApiClient, scope: Scope) -> Arc<Self> {
+        let (context, indexes): (Arc<Context>, Arc<Indexes>) =
+            (api.context.clone(), Arc::default());
+        let sources = Arc::new(Sources::new(context.shared.status_changed.clone()));
+        let caches: [Cache; 3] =
+            Api::ALL.map(|it| Cache::new(it, context.clone(), indexes.clone(), sources.clone()));
+        let (pod_stores, identity) = (Stores::new(&api, ["/api/v1", "pods"]), Mutex::default());
+        Arc::new(Self { context, scope, indexes, sources, identity, api, pod_stores, caches })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        indexing::start(&self.api, &self.indexes, self.scope.is_lazy);
+        self.context.spawn(self.clone().sweep());
     }
 
     pub fn name(&self) -> &str {
@@ -95,52 +115,42 @@ impl Member {
     }
 
     /// Puts a query that `arrived` then, and whose caller waits until `deadline`.
-    pub fn ask<'a>(&'a self, keys: &'a Keys, arrived: Instant, deadline: Instant) -> Asked<'a> {
-        let query: &Query = keys.query();
-        let census: Census = self.census(query, arrived);
-        let evidence = move |(outcome, memory): (Outcome, Memory)| {
-            let runs_pods = |namespace: &str| self.indexes.pods.may_have_objects_in(namespace);
-            let has_objects: Option<bool> = match query.kind() {
-                Some(_) => (census.matching > 0).then_some(true),
-                None => query.home_namespace().map(runs_pods),
-            };
-            Evidence { outcome, memory, has_objects }
-        };
-        let plainly = move |outcome: Outcome| evidence((outcome, Memory::default()));
-        // An index that is out of date cannot rule a member out.
-        if census.matching == 0 && census.coverage == Coverage::Live {
-            return Asked::Known(plainly(Outcome::RuledOut));
-        }
-        let cache: &Cache = &self.caches[query.api() as usize];
-        match self.sources.get(query.api()) {
+    pub fn ask<'a>(
+        &'a self,
+        keys: &'a Keys,
+        census: Census,
+        arrived: Instant,
+        deadline: Instant,
+    ) -> Asked<'a> {
+        let api: Api = keys.query().api();
+        let cache: &Cache = &self.caches[api as usize];
+        match self.sources.get(api) {
             None => Asked::Pending(Box::pin(async move {
                 let until: Instant = deadline.min(arrived + self.context.settings.member_timeout);
-                if timeout_at(until, self.sources.first_contact()).await.is_err() {
-                    return plainly(Outcome::Unreached(Failure::Timeout));
-                }
-                match self.ask(keys, arrived, deadline) {
-                    Asked::Known(evidence) => evidence,
-                    Asked::Pending(evidence) => evidence.await,
+                match timeout_at(until, self.sources.first_contact()).await {
+                    Ok(()) => {
+                        let census: Census = self.census(keys.query(), arrived);
+                        self.ask(keys, census, arrived, deadline).outcome().await
+                    }
+                    Err(_) => Outcome::Unreached(Failure::Timeout),
                 }
             })),
-            Some(Err(failure)) => Asked::Known(plainly(Outcome::Unreached(failure))),
+            Some(Err(failure)) => Asked::Known(Outcome::Unreached(failure)),
             Some(Ok(None)) => {
                 self.sources.doubted.notify_one();
-                Asked::Known(evidence((Outcome::Unserved, cache.recall(keys, arrived))))
+                Asked::Known(Outcome::Unserved(cache.recall(keys, arrived)))
             }
             Some(Ok(Some(source))) => {
-                match cache.look_up(keys, census, source.can_widen(), arrived) {
-                    Ok(found) => Asked::Known(evidence(found)),
-                    Err(miss) => {
-                        Asked::Pending(Box::pin(async move { evidence(miss.wait(deadline).await) }))
-                    }
+                match cache.look_up(keys, census, source.can_batch(), arrived) {
+                    Ok(outcome) => Asked::Known(outcome),
+                    Err(miss) => Asked::Pending(Box::pin(miss.wait(deadline))),
                 }
             }
         }
     }
 
     /// What the index knows of the objects that `query` is about.
-    fn census(&self, query: &Query, now: Instant) -> Census {
+    pub fn census(&self, query: &Query, now: Instant) -> Census {
         if let Some(kind) = query.kind() {
             return self.indexes.of(kind).census(query.namespace.as_deref(), &query.pick, now);
         }
@@ -153,11 +163,14 @@ impl Member {
 
     async fn sweep(self: Arc<Self>) {
         let Settings { max_age, max_stale, .. } = self.context.settings;
+        let mut deletions: Reservation = self.context.quota.reserve(0);
         loop {
             tokio::time::sleep(jittered(SWEEP_INTERVAL, 0.8, 1.0)).await;
             self.caches.iter().for_each(Cache::sweep);
-            for index in [&self.indexes.pods, &self.indexes.nodes] {
-                index.forget_deletions(max_age.max(max_stale) + ADAPTER_LAG);
+            let Indexes { pods, nodes, .. } = &*self.indexes;
+            let keep = |age: Duration| pods.forget_deletions(age) + nodes.forget_deletions(age);
+            if deletions.resize(keep(max_age.max(max_stale) + ADAPTER_LAG)).is_err() {
+                let _ = deletions.resize(keep(Duration::ZERO));
             }
             self.context.health.announce_recovery();
         }

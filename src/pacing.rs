@@ -4,6 +4,26 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+/// The time of day.
+#[cfg(not(test))]
+pub fn now() -> jiff::Timestamp {
+    jiff::Timestamp::now()
+}
+
+/// In tests it follows tokio's clock, from when this thread last called [`restart_clock`].
+#[cfg(test)]
+pub fn now() -> jiff::Timestamp {
+    jiff::Timestamp::constant(1_800_000_000, 0) + CLOCK_START.get().elapsed()
+}
+
+#[cfg(test)]
+thread_local!(static CLOCK_START: std::cell::Cell<Instant> = Instant::now().into());
+
+#[cfg(test)]
+pub fn restart_clock() {
+    CLOCK_START.set(Instant::now());
+}
+
 /// A random duration between `low` and `high` times `base`, so that work spreads out.
 pub fn jittered(base: Duration, low: f64, high: f64) -> Duration {
     base.mul_f64(low + fastrand::f64() * (high - low))
@@ -38,6 +58,14 @@ pub fn if_slow<T>(
 /// tasks, even if a change is always there.
 pub async fn next_change(change: impl Future, until: Instant) {
     let _ = tokio::time::timeout_at(until, tokio::task::coop::cooperative(change)).await;
+}
+
+/// Runs `work`; if it `is_long`, on a thread where it holds up no request.
+pub async fn aside<T: Send + 'static>(
+    is_long: bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, tokio::task::JoinError> {
+    if is_long { tokio::task::spawn_blocking(work).await } else { Ok(work()) }
 }
 
 /// A token bucket.

@@ -6,13 +6,13 @@ mod call;
 mod connections;
 mod encode;
 mod guard;
+mod history;
 mod in_flight;
-mod journal;
 pub mod listener;
 pub mod negotiate;
-pub mod replicas;
 pub mod request;
 mod routes;
+pub mod startup;
 mod status;
 mod telemetry;
 pub mod tls;
@@ -26,7 +26,7 @@ use http::request::Parts;
 
 pub use app::{App, AppOptions};
 pub use encode::usage::CLUSTER_ANNOTATION;
-pub(crate) use journal::history::{Point, State};
+pub(crate) use history::points::{AnswerState, Point};
 pub(crate) use routes::explaining::Explanation;
 
 impl listener::Handler for Arc<App> {

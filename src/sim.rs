@@ -26,7 +26,7 @@ use crate::client::access::Access;
 use crate::pki::{Authority, YEAR, random_token};
 pub use adapter::Adapter;
 pub use fault::{Fault, Reach};
-use shared::Shared;
+use shared::MemberState;
 use world::World;
 
 /// What a member has served since it started.
@@ -45,7 +45,7 @@ pub struct SimMember {
     pub name: String,
     pub address: SocketAddr,
     pub ca: String,
-    shared: Arc<Shared>,
+    shared: Arc<MemberState>,
     _stop: DropGuard,
 }
 
@@ -58,7 +58,7 @@ impl SimMember {
             [authority.serving(&hosts, YEAR)?, authority.serving(&hosts, Duration::ZERO)?];
         world.token.get_or_insert(random_token()?);
         world.uid.get_or_insert(random_token()?);
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(MemberState {
             world: RwLock::new(world),
             fault: watch::Sender::new(None),
             log: Mutex::default(),

@@ -1,10 +1,10 @@
 //! Feeds every parser that this project wrote. The first byte picks which.
 #![no_main]
 
-use fleet_metrics::remote::adapter::decode::{usage::UsageDecoder, values};
-use fleet_metrics::agent::allowance::Allowance;
-use fleet_metrics::remote::prometheus::{reply, rules::Rules, template::Template};
-use fleet_metrics::remote::scrape::{endpoint::redirected, families::Families, kubelet::KubeletSample};
+use fleet_metrics::source::api::decode::{usage::UsageDecoder, values};
+use fleet_metrics::agent::allowlist::Allowlist;
+use fleet_metrics::source::prometheus::{reply, rules::Rules, template::Template};
+use fleet_metrics::source::scrape::{endpoint::redirected, families::Families, kubelet::KubeletSample};
 use fleet_metrics::model::duration::GoDuration;
 use fleet_metrics::model::field_selector::FieldSelector;
 use fleet_metrics::model::protobuf::Append;
@@ -74,7 +74,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             // Whatever follows these, an agent relays nothing that leaves them.
             for start in ["/api/v1/namespaces/", "/apis/metrics.k8s.io/"] {
                 let Ok(uri) = format!("{start}{text}").parse() else { return };
-                if Allowance::default().check(&Default::default(), &uri).is_ok() {
+                if Allowlist::default().check(&Default::default(), &uri).is_ok() {
                     let path: String = uri.path().to_lowercase();
                     assert!(!path.contains("/../") && !path.contains("%2f") && !path.contains("%25"));
                     assert!(start.contains("metrics") || path.trim_end_matches('/').split('/').count() <= 6);

@@ -66,8 +66,8 @@ pub async fn run() {
     let preparing = began.elapsed();
     for (member, identity) in fleet.members.iter().zip(identities) {
         let (server, own) = (watch::channel(identity).1, watch::channel(member.access()).1);
-        let (name, allowance) = (member.name.clone(), Default::default());
-        agents.spawn(Agent { name, server, member: own, allowance }.run());
+        let (name, allowlist) = (member.name.clone(), Default::default());
+        agents.spawn(Agent { name, server, member: own, allowlist }.run());
     }
     let clusters: String = format!("{METRICS}/clusters");
     while subject.server.get(&clusters).await.text().matches("\"Ready\"").count() < MANY.members {

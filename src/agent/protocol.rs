@@ -20,8 +20,8 @@ pub const REPLICAS_HEADER: &str = "fleet-metrics-replicas";
 /// Where a replica tells an agent of all that it knows.
 pub const REPLICAS_PATH: &str = "/replicas";
 pub const MAX_REPLICAS: usize = 64;
-/// A replica ends a link after this long, so that the agent has to prove its identity again.
-pub const LONGEST_LINK: Duration = Duration::from_secs(3600);
+/// A replica ends a tunnel after this long, so that the agent has to prove its identity again.
+pub const LONGEST_TUNNEL: Duration = Duration::from_secs(3600);
 
 /// Calls `agents/NAME` or `replicas/NAME` on whichever replica a new connection leads to, and
 /// returns that one's name. One that is among `known` answers 409.

@@ -15,11 +15,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::allowance::Allowance;
+use super::allowlist::Allowlist;
 use super::protocol::{REPLICAS_PATH, replicas_in};
 use crate::client::access::Access;
 use crate::client::deflate::Deflating;
-use crate::client::link::{PING_INTERVAL, PING_TIMEOUT};
+use crate::client::tunnel::{PING_INTERVAL, PING_TIMEOUT};
 use crate::client::{Client, JSON};
 use crate::model::query::MEMBER_READ_HEADER;
 use crate::model::text::printable;
@@ -33,22 +33,22 @@ const REPLY_HEADERS: [HeaderName; 3] =
     [header::CONTENT_TYPE, header::RETRY_AFTER, header::LOCATION];
 
 struct Relay {
-    /// Each link has its own, so that a replica that stalls holds up no other.
+    /// Each tunnel has its own, so that a replica that stalls holds up no other.
     member: Client,
-    allowance: Allowance,
+    allowlist: Allowlist,
     refusal_logged_at: Mutex<Option<Instant>>,
 }
 
-/// Runs until the link ends. `on_replicas` gets each list of replicas that this one sends.
+/// Runs until the tunnel ends. `on_replicas` gets each list of replicas that this one sends.
 pub async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + 'static,
     mut member: watch::Receiver<Access>,
-    allowance: Allowance,
+    allowlist: Allowlist,
     on_replicas: impl Fn(Vec<String>),
 ) {
     let client = Client::new(Ok(&member.borrow_and_update()));
     let relay =
-        Arc::new(Relay { member: client.clone(), allowance, refusal_logged_at: Mutex::default() });
+        Arc::new(Relay { member: client.clone(), allowlist, refusal_logged_at: Mutex::default() });
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         let is_relayed: bool = request.uri().path() != REPLICAS_PATH;
         if !is_relayed {
@@ -85,7 +85,7 @@ pub async fn serve(
 
 impl Relay {
     async fn answer(&self, asked: Request<Incoming>) -> Response<Body> {
-        if let Err(reason) = self.allowance.check(asked.method(), asked.uri()) {
+        if let Err(reason) = self.allowlist.check(asked.method(), asked.uri()) {
             let mut logged_at = self.refusal_logged_at.lock();
             if logged_at.is_none_or(|at| at.elapsed() > REFUSAL_LOG_PAUSE) {
                 *logged_at = Some(Instant::now());

@@ -11,20 +11,20 @@ use http::{Request, Response, StatusCode, header};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::flags::{ServeFlags, parse_timeout};
-use super::kubeconfigs;
-use super::naming::Names;
-use super::running::{self_signed, start_fleet};
-use super::terminal::{remark, with_progress};
+use super::output::naming::Names;
 use crate::client::{Client, JSON};
-use crate::fleet::report::FleetReport;
-use crate::inventory::kubeconfig_file::{Context, ContextFiles};
+use crate::cluster::status::FleetReport;
+use crate::inventory::kubeconfig_file::{ContextFiles, KubeContext};
+use crate::inventory::kubeconfigs;
 use crate::model::scope::Scope;
 use crate::model::selector::CLUSTER_KEY;
 use crate::reload::Files;
 use crate::server::auth::AccessControl;
 use crate::server::listener::Handler;
+use crate::server::startup::flags::{ServeFlags, parse_timeout};
+use crate::server::startup::running::{self_signed, start_fleet};
 use crate::server::{App, AppOptions};
+use crate::terminal::{remark, with_progress};
 
 const MAX_ANSWER_BYTES: usize = 2 << 30;
 const LONGEST_ANSWER: Duration = Duration::from_secs(65);
@@ -57,14 +57,14 @@ pub struct BackendFlags {
     cluster: Vec<String>,
 }
 
-enum Route {
+enum Destination {
     Remote(Client),
     /// A server that listens nowhere, and its token.
     Local(Arc<App>, String),
 }
 
 pub struct Backend {
-    route: Route,
+    route: Destination,
     pub default_namespace: String,
     pub names: Names,
     /// The members that `--cluster` picks; empty for all.
@@ -78,13 +78,13 @@ pub struct Backend {
 }
 
 /// An answer of any status. A body that is no JSON gives `null`.
-pub struct Fetched {
+pub struct ApiAnswer {
     pub status: StatusCode,
     pub body: Value,
     pub warnings: Vec<String>,
 }
 
-impl Fetched {
+impl ApiAnswer {
     /// Whether it has the API server's own words for a group that nothing serves.
     pub fn is_unserved(&self) -> bool {
         self.status == StatusCode::NOT_FOUND && !self.body["details"]["name"].is_string()
@@ -124,8 +124,8 @@ impl BackendFlags {
                 .map_err(|error| anyhow!("{error:#}; {OTHER_WAY}"))?;
         let client = Client::new(Ok(&access));
         client.log_in().await;
-        let route = Route::Remote(client.clone());
-        let Fetched { status, body: answer, .. } =
+        let route = Destination::Remote(client.clone());
+        let ApiAnswer { status, body: answer, .. } =
             with_progress("Connecting", route.get(CLUSTERS)).await?;
         let has_agents: bool = answer["items"]
             .as_array()
@@ -153,7 +153,7 @@ impl BackendFlags {
         mut defaults: ServeFlags,
         scope: Scope,
     ) -> anyhow::Result<Backend> {
-        let mut contexts: Vec<Context> = files.read(&mut Files::default())?;
+        let mut contexts: Vec<KubeContext> = files.read(&mut Files::default())?;
         let names =
             Names::new(contexts.iter().map(|it| (it.member.clone(), Some(it.name.clone()))));
         let picked: Vec<String> = names.pick(&self.cluster)?;
@@ -168,14 +168,14 @@ impl BackendFlags {
         (defaults.members.member_timeout, defaults.members.max_age) =
             (self.member_timeout, Duration::ZERO);
         defaults.config = self.config.clone();
-        let fleet = start_fleet(&defaults, vec![files.start(scope, is_wanted)?], None)?;
-        with_progress("Reaching the clusters", fleet.until_ready()).await;
+        let (fleet, _) = start_fleet(&defaults, vec![files.start(scope, is_wanted)?], None)?;
+        with_progress("Reaching the clusters", fleet.clusters.until_ready()).await;
         let token: String = crate::pki::random_token()?;
         let access = AccessControl::standalone(&token, Vec::new());
         let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
         let app = App::new(fleet, access, self_signed(&[])?.0, options);
         Ok(Backend {
-            route: Route::Local(app, token),
+            route: Destination::Local(app, token),
             default_namespace: agreed.unwrap_or("default").to_owned(),
             names,
             picked,
@@ -205,17 +205,17 @@ pub fn no_server(detail: &str) -> anyhow::Error {
 impl Backend {
     /// Prints the answer's warnings on standard error, as kubectl does.
     pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
-        let fetched: Fetched = with_progress("Waiting for the answer", self.fetch(path)).await?;
+        let fetched: ApiAnswer = with_progress("Waiting for the answer", self.fetch(path)).await?;
         fetched.warnings.iter().for_each(|warning| remark(&format!("Warning: {warning}")));
         fetched.into_object()
     }
 
-    pub async fn fetch(&self, path: &str) -> anyhow::Result<Fetched> {
+    pub async fn fetch(&self, path: &str) -> anyhow::Result<ApiAnswer> {
         self.route.get(path).await
     }
 
     pub fn is_direct(&self) -> bool {
-        matches!(self.route, Route::Local(..))
+        matches!(self.route, Destination::Local(..))
     }
 }
 
@@ -237,8 +237,8 @@ pub fn in_members(path: &str, members: &[String]) -> String {
     )
 }
 
-impl Route {
-    async fn get(&self, path: &str) -> anyhow::Result<Fetched> {
+impl Destination {
+    async fn get(&self, path: &str) -> anyhow::Result<ApiAnswer> {
         let request = Request::get(path).header(header::ACCEPT, JSON);
         let response: Response<Body> = match self {
             Self::Remote(client) => {
@@ -263,7 +263,7 @@ impl Route {
         let reading = axum::body::to_bytes(body, MAX_ANSWER_BYTES);
         let bytes =
             tokio::time::timeout(LONGEST_ANSWER, reading).await.context("the answer stalled")??;
-        Ok(Fetched {
+        Ok(ApiAnswer {
             status: head.status,
             body: serde_json::from_slice(&bytes).unwrap_or_default(),
             warnings,

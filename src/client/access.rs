@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::link::Link;
+use super::tunnel::Tunnel;
 
 /// Everything is inline: files were read when this was built.
 #[derive(Clone, Default, PartialEq)]
@@ -29,15 +29,15 @@ pub struct Access {
     /// Impersonation headers.
     pub headers: Vec<(String, String)>,
     /// With it nothing is dialled: requests go to a member's agent.
-    pub link: Option<Link>,
+    pub tunnel: Option<Tunnel>,
     /// Only HTTP/1.1 can upgrade a connection to another protocol.
     pub is_for_upgrade: bool,
 }
 
 impl Access {
-    pub fn through(link: Link) -> Self {
+    pub fn through(tunnel: Tunnel) -> Self {
         let server: String = "http://agent".to_owned();
-        Self { server, link: Some(link), is_direct: true, ..Self::default() }
+        Self { server, tunnel: Some(tunnel), is_direct: true, ..Self::default() }
     }
 }
 

@@ -1,5 +1,5 @@
 //! Compresses one direction of a byte stream. One dictionary serves all that passes, so that the
-//! small replies and watch events on an agent's link shrink as much as large ones.
+//! small replies and watch events on an agent's tunnel shrink as much as large ones.
 
 use std::io::{self, Write};
 use std::pin::Pin;

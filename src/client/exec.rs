@@ -43,7 +43,7 @@ pub struct Issued {
     expires: Option<Timestamp>,
 }
 
-struct Run {
+struct PluginRun {
     ended: Instant,
     outcome: Result<Arc<Issued>, Failure>,
 }
@@ -51,7 +51,7 @@ struct Run {
 pub struct ExecCredentials {
     plugin: ExecPlugin,
     /// Locked while the plugin runs, so that concurrent requests share one run.
-    last_run: Mutex<Option<Run>>,
+    last_run: Mutex<Option<PluginRun>>,
     last_issued: ArcSwapOption<Issued>,
     refused: AtomicBool,
     /// Whether a person is at hand.
@@ -84,7 +84,7 @@ impl ExecCredentials {
             !self.refused.load(Ordering::Relaxed)
                 && issued.expires.is_none_or(|expires| expires.as_second() > renew_by)
         };
-        if let Some(Run { ended, outcome }) = &*last_run
+        if let Some(PluginRun { ended, outcome }) = &*last_run
             && (ended.elapsed() < RERUN_PAUSE || outcome.as_ref().is_ok_and(is_valid))
         {
             return outcome.clone();
@@ -99,7 +99,7 @@ impl ExecCredentials {
             });
         self.refused.store(false, Ordering::Relaxed);
         self.last_issued.store(outcome.as_ref().ok().cloned());
-        *last_run = Some(Run { ended: Instant::now(), outcome: outcome.clone() });
+        *last_run = Some(PluginRun { ended: Instant::now(), outcome: outcome.clone() });
         outcome
     }
 
@@ -152,17 +152,17 @@ async fn run(plugin: &ExecPlugin, is_attended: bool) -> Result<Arc<Issued>, Stri
 fn parse_output(output: &[u8]) -> Option<Issued> {
     #[derive(Deserialize)]
     struct Credential {
-        status: Status,
+        status: CredentialStatus,
     }
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Status {
+    struct CredentialStatus {
         token: Option<String>,
         client_certificate_data: Option<String>,
         client_key_data: Option<String>,
         expiration_timestamp: Option<String>,
     }
-    let status: Status = serde_json::from_slice::<Credential>(output).ok()?.status;
+    let status: CredentialStatus = serde_json::from_slice::<Credential>(output).ok()?.status;
     let token = status.token.filter(|token| !token.is_empty());
     let pair = status.client_certificate_data.zip(status.client_key_data);
     let identity = pair.map(|(chain, key)| tls::certified_key(chain.as_bytes(), key.as_bytes()));

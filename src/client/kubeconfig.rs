@@ -17,8 +17,11 @@ const SERVICE_ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceacco
 /// Reads YAML or JSON. Errors give a cause and a position, but never an excerpt, which could be a credential.
 pub fn parse(bytes: &[u8]) -> anyhow::Result<Kubeconfig> {
     let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
-    let config: Kubeconfig = serde_saphyr::from_str(&text)
-        .map_err(|error| anyhow!("not a valid kubeconfig: {}", yaml_problem_unquoted(&error)))?;
+    // Like kubectl, this reads the first document and does not look at what follows.
+    let first = serde_saphyr::read(&mut text.as_bytes()).next().transpose();
+    let config: Kubeconfig = first
+        .map_err(|error| anyhow!("not a valid kubeconfig: {}", yaml_problem_unquoted(&error)))?
+        .unwrap_or_default();
     match config.kind.as_deref() {
         Some(kind) => ensure!(kind == "Config", "not a kubeconfig: its `kind` is not `Config`"),
         None => ensure!(

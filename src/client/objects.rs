@@ -112,7 +112,11 @@ impl Objects {
 
     /// Server-side apply, which also drops the fields that an earlier apply set and this does not.
     pub async fn apply(&self, object: &Value) -> Result<(), ObjectError> {
-        let params = PatchParams::apply(FIELD_MANAGER).force();
+        self.apply_as(FIELD_MANAGER, object).await
+    }
+
+    pub async fn apply_as(&self, manager: &str, object: &Value) -> Result<(), ObjectError> {
+        let params = PatchParams::apply(manager).force();
         call(
             "apply",
             object,

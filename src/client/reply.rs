@@ -15,15 +15,15 @@ use tokio::time::Instant;
 
 use super::session::ReplyBody;
 use crate::model::failure::Failure;
-use crate::model::memory::{Account, Charge};
 use crate::model::protobuf;
+use crate::model::quota::{Quota, Reservation};
 
 /// The longest `Retry-After` that is honoured, so that one header cannot silence a member.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const MAX_LOCATION_BYTES: usize = 2 << 10;
 /// Replies above this size are decoded away from the request workers.
 const INLINE_DECODE_BYTES: usize = 64 << 10;
-/// Replies above this size do not hold up the decoding of smaller ones.
+/// Replies above this size do not reserve up the decoding of smaller ones.
 const HUGE_BYTES: usize = 8 << 20;
 /// A body is read into pieces of this size, which the allocator uses again at once. Buffers that
 /// double would each stay resident for a while after a refusal.
@@ -37,14 +37,14 @@ static DECODES: [Semaphore; 2] = [const { Semaphore::const_new(1) }; 2];
 /// What the replies of one member share.
 #[derive(Debug)]
 pub struct Meter {
-    pub account: Arc<Account>,
+    pub quota: Arc<Quota>,
     /// Keeps a member to one place in the line for decoding.
     turn: Semaphore,
 }
 
 impl Meter {
-    pub fn new(account: Arc<Account>) -> Arc<Self> {
-        Arc::new(Self { account, turn: Semaphore::new(1) })
+    pub fn new(quota: Arc<Quota>) -> Arc<Self> {
+        Arc::new(Self { quota, turn: Semaphore::new(1) })
     }
 }
 
@@ -72,7 +72,7 @@ pub struct Reply {
     is_of_many_items: bool,
     max_bytes: usize,
     meter: Option<Arc<Meter>>,
-    charge: Charge,
+    reservation: Reservation,
 }
 
 /// The next piece of a body, or `None` at its end.
@@ -85,6 +85,21 @@ pub async fn next_chunk(body: &mut ReplyBody, deadline: Instant) -> Result<Optio
 }
 
 impl Reply {
+    #[cfg(test)]
+    pub fn of(json: String) -> Self {
+        let pieces: Vec<Vec<u8>> = vec![json.into_bytes()];
+        let (is_gzipped, is_protobuf, is_of_many_items, meter, reservation) = Default::default();
+        Self {
+            pieces,
+            is_gzipped,
+            is_protobuf,
+            is_of_many_items,
+            max_bytes: usize::MAX,
+            meter,
+            reservation,
+        }
+    }
+
     pub(super) async fn read(
         response: Response<ReplyBody>,
         limits: Limits,
@@ -100,7 +115,8 @@ impl Reply {
         };
         let end: Instant = Instant::now() + limits.total;
         let (mut pieces, mut last, mut length): (Vec<Vec<u8>>, Vec<u8>, usize) = Default::default();
-        let mut charge: Charge = meter.as_ref().map(|it| it.account.hold(0)).unwrap_or_default();
+        let mut reservation: Reservation =
+            meter.as_ref().map(|it| it.quota.reserve(0)).unwrap_or_default();
         while let Some(chunk) =
             next_chunk(&mut stream, end.min(Instant::now() + limits.silence)).await?
         {
@@ -108,7 +124,7 @@ impl Reply {
             if length > limits.bytes {
                 return Err(Failure::TooLarge(limits.bytes));
             }
-            charge.grow(chunk.len())?;
+            reservation.grow(chunk.len())?;
             if last.len() + chunk.len() > PIECE_BYTES {
                 pieces.push(std::mem::replace(&mut last, Vec::with_capacity(PIECE_BYTES)));
             }
@@ -123,7 +139,7 @@ impl Reply {
             is_of_many_items: false,
             max_bytes: limits.bytes,
             meter,
-            charge,
+            reservation,
         })
     }
 
@@ -158,7 +174,7 @@ impl Reply {
     ) -> Result<T, Failure> {
         let size: usize = self.size();
         if self.is_gzipped {
-            self.charge.grow(size)?;
+            self.reservation.grow(size)?;
             let mut plain: Vec<u8> = Vec::with_capacity(size + 1);
             let packed: Vec<u8> = self.take_body();
             let mut reader = flate2::bufread::GzDecoder::new(&packed[..]).take(size as u64 + 1);
@@ -171,7 +187,7 @@ impl Reply {
             let objects = || self.pieces.iter().flatten().filter(|byte| **byte == b'{').count();
             let room: usize =
                 if self.is_of_many_items { objects() * BYTES_PER_OBJECT } else { size / 2 };
-            self.charge.grow(room)?;
+            self.reservation.grow(room)?;
         }
         decode(&self.take_body())
     }
@@ -223,14 +239,14 @@ pub(super) async fn refusal(response: Response<ReplyBody>, limits: Limits) -> Fa
 
 fn status_message(reply: &Reply) -> Option<String> {
     #[derive(Deserialize)]
-    struct Status {
+    struct StatusBody {
         /// Prometheus has another word for it.
         #[serde(alias = "error")]
         message: String,
     }
     let body: Vec<u8> = reply.pieces.concat();
     if !reply.is_protobuf {
-        return serde_json::from_slice(&body).ok().map(|status: Status| status.message);
+        return serde_json::from_slice(&body).ok().map(|status: StatusBody| status.message);
     }
     let (_, status) = protobuf::open_envelope(&body).ok()?;
     let (_, message) = protobuf::Fields(status).flatten().find(|(number, _)| *number == 3)?;

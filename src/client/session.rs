@@ -17,8 +17,8 @@ use super::access::Access;
 use super::connector::Connector;
 use super::exec::ExecCredentials;
 use super::headers::{basic, bearer, header_map};
-use super::link::{CONNECTION_WINDOW, Link, STREAM_WINDOW};
 use super::tls::{self, ClientIdentity};
+use super::tunnel::{CONNECTION_WINDOW, STREAM_WINDOW, Tunnel};
 use crate::model::failure::Failure;
 
 /// API servers allow as few as 100 streams on a connection, and watches hold theirs for good.
@@ -38,7 +38,7 @@ pub struct Session {
     identity: Arc<ClientIdentity>,
     connector: Connector,
     lanes: Mutex<Vec<Lane>>,
-    link: Option<Link>,
+    tunnel: Option<Tunnel>,
 }
 
 impl Session {
@@ -62,7 +62,7 @@ impl Session {
             connector: Connector::new(access, &server, identity.clone())?,
             identity,
             lanes: Mutex::default(),
-            link: access.link.clone(),
+            tunnel: access.tunnel.clone(),
         })
     }
 
@@ -75,8 +75,8 @@ impl Session {
         *request.uri_mut() =
             format!("{}{path}", self.base_url).parse().map_err(Failure::settings)?;
         request.headers_mut().extend(self.headers.clone());
-        if let Some(link) = &self.link {
-            return Ok(link.send(request).await?.map(|body| ReplyBody { body, _lane: None }));
+        if let Some(tunnel) = &self.tunnel {
+            return Ok(tunnel.send(request).await?.map(|body| ReplyBody { body, _lane: None }));
         }
         if let Some(exec) = &self.exec {
             let issued = exec.current().await?;

@@ -4,7 +4,7 @@ use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::manifests::parse;
-use crate::agent::allowance::Allowance;
+use crate::agent::allowlist::Allowlist;
 
 const NAME: &str = "fleet-metrics-agent";
 
@@ -14,7 +14,7 @@ pub struct AgentChoices {
     pub arguments: Vec<String>,
     pub credentials: Credentials,
     pub server_ca: Option<Vec<u8>>,
-    pub allowance: Allowance,
+    pub allowlist: Allowlist,
 }
 
 /// Where the agent finds its kubeconfig for the control plane.
@@ -28,21 +28,21 @@ pub enum Credentials {
 impl AgentChoices {
     /// YAML that holds no credential.
     pub fn manifests(self) -> anyhow::Result<String> {
-        let Self { image, mut arguments, credentials, server_ca, allowance } = self;
+        let Self { image, mut arguments, credentials, server_ca, allowlist } = self;
         let rules_of = |path: &str, position: usize| {
             anyhow::Ok(parse(path)?[position]["rules"].as_array().cloned().unwrap_or_default())
         };
         let may_get = |resource: &str, name: &str| json!({"apiGroups": [""], "resources": [resource], "resourceNames": [name], "verbs": ["get"]});
         let mut rules: Vec<Value> = rules_of("member/cluster-role", 0)?;
         for (position, flag, is_allowed) in
-            [(0, "node", allowance.allow_node_proxy), (1, "pod", allowance.allow_pod_proxy)]
+            [(0, "node", allowlist.allow_node_proxy), (1, "pod", allowlist.allow_pod_proxy)]
         {
             if is_allowed {
                 rules.extend(rules_of("member/scraping", position)?);
                 arguments.push(format!("--allow-{flag}-proxy"));
             }
         }
-        for (namespace, target) in &allowance.allow_service_proxy {
+        for (namespace, target) in &allowlist.allow_service_proxy {
             rules.push(may_get("services/proxy", target));
             arguments.push(format!("--allow-service-proxy={namespace}/{target}"));
         }

@@ -11,9 +11,10 @@ macro_rules! embedded {
     };
 }
 
-const FILES: [(&str, &str); 18] = embedded![
+const FILES: [(&str, &str); 19] = embedded![
     "namespaces",
     "access",
+    "checkpoint",
     "workload",
     "api-services",
     "agent/agent",
@@ -110,6 +111,12 @@ pub(super) fn access(site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Va
         inventories.push("cluster-api-join");
     }
     let mut objects: Vec<Value> = load("access", site, arguments)?;
+    if let Some(namespace) = flag(arguments, "checkpoint-namespace") {
+        for mut object in load("checkpoint", site, arguments)? {
+            object["metadata"]["namespace"] = namespace.into();
+            objects.push(object);
+        }
+    }
     if is_on("--accept-agents") {
         objects.extend(load("optional/agents", site, arguments)?);
     }
@@ -132,11 +139,16 @@ pub(super) fn api_services(site: &Site, choices: &Choices) -> anyhow::Result<Vec
     Ok(chosen.collect::<anyhow::Result<Vec<_>>>()?.concat())
 }
 
+fn checkpoint_flag(site: &Site) -> String {
+    format!("--checkpoint-namespace={}", site.namespace)
+}
+
 /// What has to exist before the Secrets can be filled.
 pub(super) fn foundation(site: &Site, choices: &Choices) -> anyhow::Result<Vec<(Side, Value)>> {
     let mut objects: Vec<(Side, Value)> =
         load("namespaces", site, &[])?.into_iter().map(|object| (Side::Host, object)).collect();
-    let mut on_control_plane: Vec<Value> = access(site, &choices.arguments)?;
+    let mut on_control_plane: Vec<Value> =
+        access(site, &[&[checkpoint_flag(site)], &choices.arguments[..]].concat())?;
     if site.separate.is_some() {
         on_control_plane.splice(..0, load("namespaces", site, &[])?);
         on_control_plane.extend(load("optional/separate-control-plane", site, &[])?);
@@ -156,10 +168,13 @@ pub(super) fn workload(site: &Site, choices: &Choices) -> anyhow::Result<Vec<Val
         .iter_mut()
         .find(|object| object["kind"] == "Deployment")
         .context("there is no Deployment")?;
-    let mut arguments: Vec<String> = super::site::arguments(deployment)
-        .filter(|argument| !argument.starts_with("--inventory="))
-        .map(str::to_owned)
-        .collect();
+    let mut arguments: Vec<String> =
+        super::site::arguments(deployment)
+            .filter(|argument| !argument.starts_with("--inventory="))
+            .map(|it| {
+                if it.starts_with("--checkpoint-") { checkpoint_flag(site) } else { it.to_owned() }
+            })
+            .collect();
     choices
         .replicas
         .into_iter()

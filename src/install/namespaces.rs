@@ -6,8 +6,13 @@ use super::site::{Side, Site};
 use crate::client::objects::{FIELD_MANAGER, name_of, reference, text_at};
 
 /// Kubernetes itself puts these into a namespace. With no name, all of that kind are meant.
-const INCIDENTAL: [&str; 4] =
-    ["ServiceAccount/default", "ConfigMap/kube-root-ca.crt", "Event/", "Endpoints/"];
+const INCIDENTAL: [&str; 5] = [
+    "ConfigMap/fleet-metrics-checkpoint",
+    "ServiceAccount/default",
+    "ConfigMap/kube-root-ca.crt",
+    "Event/",
+    "Endpoints/",
+];
 
 /// Whether `enable` made it. The first release left no other mark than its name as a field manager.
 pub fn is_ours(site: &Site, namespace: &Value) -> bool {

@@ -11,21 +11,21 @@ pub const OWNER_LABEL: &str = "fleet-metrics/installed-for";
 
 /// The kinds that `enable` makes, in the order in which they are removed. Namespaces are not among
 /// them, since other things may have been put there.
-const KINDS: [(&str, &str, Place); 10] = [
-    ("apiregistration.k8s.io/v1", "APIService", Place::Anywhere),
-    ("apps/v1", "Deployment", Place::OwnNamespace),
-    ("policy/v1", "PodDisruptionBudget", Place::OwnNamespace),
-    ("v1", "Service", Place::OwnNamespace),
-    ("v1", "Secret", Place::OwnNamespace),
-    ("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", Place::Anywhere),
-    ("rbac.authorization.k8s.io/v1", "RoleBinding", Place::Anywhere),
-    ("rbac.authorization.k8s.io/v1", "ClusterRole", Place::Anywhere),
-    ("rbac.authorization.k8s.io/v1", "Role", Place::Anywhere),
-    ("v1", "ServiceAccount", Place::OwnNamespace),
+const KINDS: [(&str, &str, KindScope); 10] = [
+    ("apiregistration.k8s.io/v1", "APIService", KindScope::Anywhere),
+    ("apps/v1", "Deployment", KindScope::OwnNamespace),
+    ("policy/v1", "PodDisruptionBudget", KindScope::OwnNamespace),
+    ("v1", "Service", KindScope::OwnNamespace),
+    ("v1", "Secret", KindScope::OwnNamespace),
+    ("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", KindScope::Anywhere),
+    ("rbac.authorization.k8s.io/v1", "RoleBinding", KindScope::Anywhere),
+    ("rbac.authorization.k8s.io/v1", "ClusterRole", KindScope::Anywhere),
+    ("rbac.authorization.k8s.io/v1", "Role", KindScope::Anywhere),
+    ("v1", "ServiceAccount", KindScope::OwnNamespace),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum KindScope {
     OwnNamespace,
     Anywhere,
 }
@@ -83,7 +83,7 @@ impl Site {
             let like: Value = reference(
                 api_version,
                 kind,
-                if place == Place::Anywhere { "" } else { &self.namespace },
+                if place == KindScope::Anywhere { "" } else { &self.namespace },
                 "",
             );
             let sides: &[Side] = match kind {

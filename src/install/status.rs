@@ -13,17 +13,17 @@ use crate::client::objects::{describe, name_of, text_at};
 
 const ENABLE_AGAIN: &str = "run `fleet-metrics enable` again";
 
-pub struct Finding {
+pub struct Diagnosis {
     pub cause: String,
     pub cure: String,
 }
 
 /// `None` if it is not installed. An error means that its state is unknown.
-pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Finding>>> {
+pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Diagnosis>>> {
     let mut registered: Vec<Value> = Vec::new();
-    let mut findings: Vec<Finding> = Vec::new();
+    let mut findings: Vec<Diagnosis> = Vec::new();
     let mut add =
-        |cause: String, cure: &str| findings.push(Finding { cause, cure: cure.to_owned() });
+        |cause: String, cure: &str| findings.push(Diagnosis { cause, cure: cure.to_owned() });
     let deployment: Option<Value> =
         site.host.get(&site.reference("apps/v1", "Deployment", NAME)).await?;
     let required: Vec<Value> = manifests::api_services(site, &Choices::default())?;
@@ -106,6 +106,14 @@ pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Finding>>> {
         );
     }
     Ok(Some(findings))
+}
+
+/// What the server that answers says of its checkpoint, if that is wrong. It works without one.
+pub async fn checkpoint_problem(site: &Site) -> Option<String> {
+    let request =
+        http::Request::get("/apis/metrics.k8s.io/v1beta1/clusters").body(Vec::new()).ok()?;
+    let report: Value = site.on(Side::ControlPlane).0.request(request).await.ok()?;
+    report["checkpoint"]["problem"].as_str().map(str::to_owned)
 }
 
 /// Why the Deployment's newest pods are not all ready, if they are not.

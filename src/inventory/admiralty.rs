@@ -1,4 +1,4 @@
-//! Members from Admiralty's `Target` and `ClusterTarget` objects, and the source's proxy pods.
+//! Members from Admiralty's `AdmiraltyTarget` and `ClusterTarget` objects, and the source's proxy pods.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use super::listing::{Inventory, Listing, MemberSpec, ProxyPod, ProxyPods, notify
 use super::names;
 use super::secrets::{Secrets, Unusable};
 use crate::client::access::Access;
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 use crate::model::labels::Labels;
 use crate::model::scope::Scope;
 use crate::model::text::hex;
@@ -23,15 +23,15 @@ const API_VERSION: &str = "multicluster.admiralty.io/v1alpha1";
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
-struct Target {
+struct AdmiraltyTarget {
     #[serde(rename = "self")]
     is_self: bool,
-    kubeconfig_secret: Option<SecretRef>,
+    kubeconfig_secret: Option<TargetSecret>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default)]
-struct SecretRef {
+struct TargetSecret {
     namespace: String,
     name: String,
     key: String,
@@ -57,22 +57,23 @@ fn proxy_pod(pod: DynamicObject) -> Arc<ProxyPod> {
 pub fn start(clients: &Clients) -> Inventory {
     let (changed, client, clients) =
         (Arc::new(Notify::new()), clients.control_plane.typed(), clients.clone());
-    let targets = ["ClusterTarget", "Target"].map(|kind| {
-        let reduce =
-            |object: DynamicObject| Target::deserialize(&object.data["spec"]).unwrap_or_default();
-        Mirror::start(Selection::all(&client, API_VERSION, kind), changed.clone(), reduce)
+    let targets = ["ClusterTarget", "AdmiraltyTarget"].map(|kind| {
+        let reduce = |object: DynamicObject| {
+            AdmiraltyTarget::deserialize(&object.data["spec"]).unwrap_or_default()
+        };
+        Informer::start(Selection::all(&client, API_VERSION, kind), changed.clone(), reduce)
     });
     let selection =
         Selection::all(&client, "v1", "Pod").with_fields("spec.schedulerName=admiralty-proxy");
     let proxies: Arc<ProxyPods> =
-        Arc::new(Mirror::start_quiet(selection, changed.clone(), proxy_pod));
+        Arc::new(Informer::start_quiet(selection, changed.clone(), proxy_pod));
     notify_on_change(clients.own_access.clone(), changed.clone());
     let proxy_pods = Some(proxies.clone());
     let inventory = Inventory::run("admiralty", client, changed, move |secrets| {
         let mut listing =
             Listing { members: Vec::new(), progress: proxies.read().progress.clone() };
         let mut lists_source: bool = false;
-        for contents in targets.iter().map(Mirror::read) {
+        for contents in targets.iter().map(Informer::read) {
             listing.progress = listing.progress.and(&contents.progress);
             for ((namespace, name), target) in &contents.objects {
                 lists_source |= target.is_self && namespace.is_empty();
@@ -100,17 +101,17 @@ pub fn start(clients: &Clients) -> Inventory {
 }
 
 fn access(
-    target: &Target,
+    target: &AdmiraltyTarget,
     namespace: &str,
     clients: &Clients,
     secrets: &mut Secrets,
 ) -> Result<Access, Unusable> {
-    let secret: &SecretRef = match (target.is_self, &target.kubeconfig_secret) {
+    let secret: &TargetSecret = match (target.is_self, &target.kubeconfig_secret) {
         (true, None) => return Ok(clients.own_access.borrow().clone()),
         (false, Some(secret)) => secret,
         _ => return Err(anyhow!("exactly one of self and kubeconfigSecret must be set").into()),
     };
-    // A tenant's Target can only name the tenant's own Secrets.
+    // A tenant's AdmiraltyTarget can only name the tenant's own Secrets.
     let namespace: &str = if namespace.is_empty() { &secret.namespace } else { namespace };
     let key: &str = if secret.key.is_empty() { "config" } else { &secret.key };
     let context: Option<&str> = Some(secret.context.as_str()).filter(|context| !context.is_empty());

@@ -15,13 +15,13 @@ use super::secrets::{SecretData, Unusable, secret_data};
 use super::untrusted::ExecPolicy;
 use crate::client::access::{Access, ExecPlugin};
 use crate::client::kubeconfig::decode_base64;
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 use crate::model::scope::Scope;
 use crate::model::text::{decode_file, is_path_segment};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Config {
+struct ArgoConfig {
     bearer_token: Option<String>,
     username: Option<String>,
     password: Option<String>,
@@ -68,7 +68,7 @@ pub fn start(clients: &Clients, namespace: &str) -> Inventory {
         .labelled(namespace, "argocd.argoproj.io/secret-type=cluster");
     let reduce =
         |secret: DynamicObject| (secret.metadata.creation_timestamp.clone(), secret_data(secret));
-    let clusters = Mirror::start(selection, changed.clone(), reduce);
+    let clusters = Informer::start(selection, changed.clone(), reduce);
     Inventory::run("argocd", client, changed, move |_| {
         let contents = clusters.read();
         let mut secrets: Vec<_> = contents.objects.iter().collect();
@@ -106,7 +106,7 @@ fn text(data: &SecretData, key: &str) -> String {
 
 fn access(data: &SecretData, policy: &ExecPolicy) -> anyhow::Result<Access> {
     let present = |field: Option<String>| field.filter(|value| !value.is_empty());
-    let config: Config = serde_json::from_str(
+    let config: ArgoConfig = serde_json::from_str(
         &present(Some(text(data, "config"))).unwrap_or_else(|| "{}".to_owned()),
     )
     .map_err(|error| {

@@ -6,23 +6,23 @@ use kube::api::DynamicObject;
 use tokio::sync::Notify;
 
 use super::clients::Clients;
-use super::listing::{BEING_DELETED, Inventory, Listing, MemberSpec, Presence, Unready};
+use super::listing::{Inventory, Listing, MemberSpec, Presence, Unready};
 use super::names;
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
 /// The newest first.
 pub const VERSIONS: [&str; 3] = ["v1beta2", "v1beta1", "v1alpha4"];
 
-fn readiness(cluster: DynamicObject) -> Result<(), String> {
+fn readiness(cluster: DynamicObject) -> Result<(), Unready> {
     let status = &cluster.data["status"];
     match status["phase"].as_str().unwrap_or("Pending") {
-        _ if cluster.metadata.deletion_timestamp.is_some() => Err(BEING_DELETED.to_owned()),
+        _ if cluster.metadata.deletion_timestamp.is_some() => Err(Unready::leaving()),
         "Provisioned" if status["initialization"]["controlPlaneInitialized"] == false => {
-            Err("its control plane is not initialized".to_owned())
+            Err(Unready::because("its control plane is not initialized"))
         }
         "Provisioned" => Ok(()),
-        phase => Err(format!("its phase is {phase}")),
+        phase => Err(Unready::because(format!("its phase is {phase}"))),
     }
 }
 
@@ -31,7 +31,7 @@ pub fn start(clients: &Clients) -> Inventory {
         (Arc::new(Notify::new()), clients.management.typed(), clients.exec_policy.clone());
     let selection = Selection::all(&client, &format!("{GROUP}/{}", VERSIONS[0]), "Cluster")
         .in_any_of(&VERSIONS);
-    let clusters = Mirror::start(selection, changed.clone(), readiness);
+    let clusters = Informer::start(selection, changed.clone(), readiness);
     Inventory::run("cluster-api", client, changed, move |secrets| {
         let contents = clusters.read();
         let members = contents.objects.iter().map(|((namespace, name), readiness)| {
@@ -40,7 +40,7 @@ pub fn start(clients: &Clients) -> Inventory {
                 Ok(()) => policy
                     .read_secret(secrets, [namespace, &format!("{name}-kubeconfig"), "value"], None)
                     .into(),
-                Err(reason) => Presence::NotReady(Unready::because(reason)),
+                Err(unready) => Presence::NotReady(unready.clone()),
             };
             MemberSpec {
                 origin: format!("{namespace}/{name}"),

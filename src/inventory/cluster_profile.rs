@@ -20,7 +20,7 @@ use super::names;
 use super::secrets::Unusable;
 use crate::client::access::{Access, ExecPlugin};
 use crate::client::kubeconfig;
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 use crate::model::text::decode_file;
 use crate::reload::{self, Files};
 
@@ -92,7 +92,7 @@ pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Invent
     })?;
     let (changed, client) = (Arc::new(Notify::new()), clients.control_plane.typed());
     notify_on_change(providers.clone(), changed.clone());
-    let profiles = Mirror::start(
+    let profiles = Informer::start(
         Selection::all(&client, "multicluster.x-k8s.io/v1alpha1", "ClusterProfile"),
         changed.clone(),
         reduce,

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::clients::Clients;
 use super::listing::{Inventory, Listing, MemberSpec, Presence, Unready};
 use super::secrets::Unusable;
-use crate::mirror::{Key, Mirror, Selection};
+use crate::informer::{Informer, Key, Selection};
 use crate::model::failure::Failure;
 use crate::model::scope::Scope;
 use crate::model::text::yaml_problem;
@@ -18,7 +18,7 @@ use crate::model::text::yaml_problem;
 #[derive(Deserialize)]
 struct ExtendedSpec {
     #[serde(rename = "externalClustersConfig")]
-    external: Option<Vec<Entry>>,
+    external: Option<Vec<MemberEntry>>,
     #[serde(rename = "highAvailabilityCIS")]
     pair: Option<Pair>,
 }
@@ -26,19 +26,19 @@ struct ExtendedSpec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Pair {
-    primary_cluster: Option<Entry>,
-    secondary_cluster: Option<Entry>,
+    primary_cluster: Option<MemberEntry>,
+    secondary_cluster: Option<MemberEntry>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
-struct Entry {
+struct MemberEntry {
     cluster_name: Option<String>,
     secret: Option<String>,
     admin_state: Option<String>,
 }
 
-fn parse(config_map: DynamicObject) -> Result<Vec<Entry>, String> {
+fn parse(config_map: DynamicObject) -> Result<Vec<MemberEntry>, String> {
     let text: &str = config_map.data["data"]["extendedSpec"]
         .as_str()
         .ok_or("the ConfigMap has no key extendedSpec")?;
@@ -59,13 +59,13 @@ fn parse(config_map: DynamicObject) -> Result<Vec<Entry>, String> {
 pub fn start(clients: &Clients, (namespace, name): &Key) -> Inventory {
     let (changed, client, policy) =
         (Arc::new(Notify::new()), clients.control_plane.typed(), clients.exec_policy.clone());
-    let config_map = Mirror::start(
+    let config_map = Informer::start(
         Selection::all(&client, "v1", "ConfigMap").named(namespace, name),
         changed.clone(),
         parse,
     );
     let missing = Failure::status(404, &format!("ConfigMap {namespace}/{name} does not exist"));
-    let mut last_good: Option<Vec<Entry>> = None;
+    let mut last_good: Option<Vec<MemberEntry>> = None;
     Inventory::run("config-map", client, changed, move |secrets| {
         let contents = config_map.read();
         let mut progress = contents.progress.clone();

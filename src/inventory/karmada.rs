@@ -1,4 +1,4 @@
-//! Members from Karmada's `Cluster` objects.
+//! Members from Karmada's `KarmadaCluster` objects.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 use super::listing::{Inventory, Listing, MemberSpec, Presence, Unready, require_condition};
 use super::secrets::{Secrets, Unusable};
 use crate::client::access::Access;
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 
 pub const API_VERSION: &str = "cluster.karmada.io/v1alpha1";
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct ClusterSpec {
     sync_mode: String,
     api_endpoint: String,
     secret_ref: Option<SecretRef>,
@@ -35,22 +35,25 @@ struct SecretRef {
 }
 
 #[derive(PartialEq)]
-struct Cluster {
+struct KarmadaCluster {
     readiness: Result<(), Unready>,
-    spec: Option<Spec>,
+    spec: Option<ClusterSpec>,
 }
 
-fn reduce(object: DynamicObject) -> Cluster {
-    Cluster {
+fn reduce(object: DynamicObject) -> KarmadaCluster {
+    KarmadaCluster {
         readiness: require_condition(&object, "Ready"),
-        spec: Spec::deserialize(&object.data["spec"]).ok(),
+        spec: ClusterSpec::deserialize(&object.data["spec"]).ok(),
     }
 }
 
 pub fn start(client: &kube::Client) -> Inventory {
     let changed = Arc::new(Notify::new());
-    let clusters =
-        Mirror::start(Selection::all(client, API_VERSION, "Cluster"), changed.clone(), reduce);
+    let clusters = Informer::start(
+        Selection::all(client, API_VERSION, "KarmadaCluster"),
+        changed.clone(),
+        reduce,
+    );
     Inventory::run("karmada", client.clone(), changed, move |secrets| {
         let contents = clusters.read();
         let members = contents.objects.iter().map(|((_, name), cluster)| {
@@ -65,13 +68,13 @@ pub fn start(client: &kube::Client) -> Inventory {
     })
 }
 
-fn access(spec: Option<&Spec>, secrets: &mut Secrets) -> Result<Access, Unusable> {
-    let spec: &Spec = spec.context("the Cluster's spec is malformed")?;
+fn access(spec: Option<&ClusterSpec>, secrets: &mut Secrets) -> Result<Access, Unusable> {
+    let spec: &ClusterSpec = spec.context("the KarmadaCluster's spec is malformed")?;
     if spec.api_endpoint.is_empty() {
-        return Err(anyhow!("the Cluster has no apiEndpoint").into());
+        return Err(anyhow!("the KarmadaCluster has no apiEndpoint").into());
     }
     let SecretRef { namespace, name } =
-        spec.secret_ref.as_ref().context("the Cluster has no secretRef")?;
+        spec.secret_ref.as_ref().context("the KarmadaCluster has no secretRef")?;
     let token: Vec<u8> = secrets.value(namespace, name, "token")?;
     // Karmada joins the values of one header with commas.
     let proxy_headers = spec.proxy_header.iter().flat_map(|(header, values)| {

@@ -11,7 +11,7 @@ use super::names::{member_name, with_hash};
 use super::secrets::Unusable;
 use crate::client::access::Access;
 use crate::client::kubeconfig;
-use crate::mirror::Progress;
+use crate::informer::Progress;
 use crate::model::scope::Scope;
 use crate::reload::{self, Files};
 
@@ -24,7 +24,7 @@ pub struct ContextFiles {
     pub separate: Vec<PathBuf>,
 }
 
-pub struct Context {
+pub struct KubeContext {
     /// Its name in the file.
     pub name: String,
     /// Its name as a member.
@@ -38,8 +38,8 @@ impl ContextFiles {
         self.merged.is_empty() && self.separate.is_empty()
     }
 
-    pub fn read(&self, files: &mut Files) -> anyhow::Result<Vec<Context>> {
-        let (mut contexts, mut parts): (Vec<Context>, Vec<(PathBuf, Kubeconfig)>) =
+    pub fn read(&self, files: &mut Files) -> anyhow::Result<Vec<KubeContext>> {
+        let (mut contexts, mut parts): (Vec<KubeContext>, Vec<(PathBuf, Kubeconfig)>) =
             Default::default();
         if !self.merged.is_empty() {
             parts = kubeconfig::read_existing(&self.merged, files)?;
@@ -48,8 +48,8 @@ impl ContextFiles {
         for (path, config) in &parts {
             // kubectl hides a context behind an earlier one of that name, though it is another cluster.
             let seen: Vec<(String, String)> =
-                contexts.iter().filter_map(Context::name_and_server).collect();
-            let is_hidden = |context: &Context| {
+                contexts.iter().filter_map(KubeContext::name_and_server).collect();
+            let is_hidden = |context: &KubeContext| {
                 let is_earlier = |part: &&(PathBuf, Kubeconfig)| part.0 != *path;
                 parts
                     .iter()
@@ -84,7 +84,7 @@ impl ContextFiles {
         let listings = reload::follow("member kubeconfig", move |files| {
             let contexts =
                 self.read(files)?.into_iter().filter(|context| is_wanted(&context.member));
-            let members = contexts.map(|Context { name, member, access, .. }| MemberSpec {
+            let members = contexts.map(|KubeContext { name, member, access, .. }| MemberSpec {
                 scope: scope.clone(),
                 context: Some(name),
                 ..MemberSpec::new(&member, access.map_err(Unusable::from).into())
@@ -95,25 +95,25 @@ impl ContextFiles {
     }
 }
 
-impl Context {
+impl KubeContext {
     fn name_and_server(&self) -> Option<(String, String)> {
         Some((self.name.clone(), self.access.as_ref().ok()?.server.clone()))
     }
 }
 
 fn add(
-    contexts: &mut Vec<Context>,
+    contexts: &mut Vec<KubeContext>,
     path: &std::path::Path,
     config: &Kubeconfig,
     files: &mut Files,
-    is_wanted: impl Fn(&Context) -> bool,
+    is_wanted: impl Fn(&KubeContext) -> bool,
 ) {
     for entry in &config.contexts {
         let mut member: String = member_name(&entry.name);
         if contexts.iter().any(|known| known.member == member) {
             member = with_hash(&entry.name, &format!("{}/{}", path.display(), entry.name));
         }
-        let context = Context {
+        let context = KubeContext {
             name: entry.name.clone(),
             member,
             namespace: entry

@@ -7,11 +7,9 @@ use tokio::sync::{Notify, watch};
 
 use super::secrets::{Secrets, Unusable};
 use crate::client::access::Access;
-use crate::mirror::{Mirror, Progress};
+use crate::informer::{Informer, Progress};
 use crate::model::labels::Labels;
 use crate::model::scope::Scope;
-
-pub const BEING_DELETED: &str = "it is being deleted";
 
 /// One cluster as an inventory describes it.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +29,7 @@ pub struct MemberSpec {
 }
 
 impl MemberSpec {
-    pub(super) fn new(name: &str, presence: Presence) -> Self {
+    pub fn new(name: &str, presence: Presence) -> Self {
         Self {
             name: name.to_owned(),
             origin: name.to_owned(),
@@ -59,16 +57,17 @@ pub struct Unready {
     pub reason: String,
     /// Where the inventory says.
     pub since: Option<jiff::Timestamp>,
+    /// Whether it is on its way out of the inventory.
+    pub is_leaving: bool,
 }
 
 impl Unready {
     pub fn because(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), since: None }
+        Self { reason: reason.into(), since: None, is_leaving: false }
     }
 
-    /// Whether it is on its way out of the inventory.
-    pub fn is_leaving(&self) -> bool {
-        self.reason == BEING_DELETED
+    pub fn leaving() -> Self {
+        Self { is_leaving: true, ..Self::because("it is being deleted") }
     }
 }
 
@@ -99,7 +98,7 @@ pub struct ProxyPod {
     pub node: String,
 }
 
-pub type ProxyPods = Mirror<Arc<ProxyPod>>;
+pub type ProxyPods = Informer<Arc<ProxyPod>>;
 
 pub struct Inventory {
     pub name: &'static str,
@@ -110,7 +109,7 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub(super) fn new(name: &'static str, listings: watch::Receiver<Listing>) -> Self {
+    pub fn new(name: &'static str, listings: watch::Receiver<Listing>) -> Self {
         Self { name, listings, qualifies_names: false, proxy_pods: None }
     }
 
@@ -163,7 +162,7 @@ pub fn notify_on_change<T: Send + Sync + 'static>(
 /// Whether an object has the condition `wanted` and is not being deleted. The error says why not.
 pub fn require_condition(object: &DynamicObject, wanted: &str) -> Result<(), Unready> {
     if object.metadata.deletion_timestamp.is_some() {
-        return Err(Unready::because(BEING_DELETED));
+        return Err(Unready::leaving());
     }
     let conditions: &serde_json::Value = &object.data["status"]["conditions"];
     let found = conditions.as_array().into_iter().flatten().find(|entry| entry["type"] == wanted);
@@ -175,6 +174,7 @@ pub fn require_condition(object: &DynamicObject, wanted: &str) -> Result<(), Unr
                 condition["reason"].as_str().unwrap_or("no reason given")
             ),
             since: condition["lastTransitionTime"].as_str().and_then(|time| time.parse().ok()),
+            is_leaving: false,
         }),
         None => Err(Unready::because(format!("it has no {wanted} condition"))),
     }

@@ -9,7 +9,7 @@ use kube::api::DynamicObject;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::mirror::{Key, Mirror, Selection};
+use crate::informer::{Informer, Key, Selection};
 use crate::model::labels::is_dns_subdomain;
 
 /// How long a new Secret may take to arrive before its member is reported as failing.
@@ -31,7 +31,7 @@ impl From<anyhow::Error> for Unusable {
 }
 
 struct Followed {
-    mirror: Mirror<SecretData>,
+    mirror: Informer<SecretData>,
     since: Instant,
     is_used: bool,
 }
@@ -84,7 +84,7 @@ impl Secrets {
                     changed.notify_one();
                 });
                 let selection = Selection::all(&self.client, "v1", "Secret").named(namespace, name);
-                let mirror = Mirror::start(selection, self.changed.clone(), secret_data);
+                let mirror = Informer::start(selection, self.changed.clone(), secret_data);
                 Followed { mirror, since: Instant::now(), is_used: true }
             });
         followed.is_used = true;

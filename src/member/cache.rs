@@ -2,10 +2,10 @@
 //! It knows sources only through their interface, and time only through tokio's clock.
 
 mod cell;
+mod circuit_breaker;
 mod demand;
-mod gate;
 mod lookup;
-mod rhythm;
+mod prefetch;
 mod slot;
 mod tuning;
 
@@ -19,16 +19,15 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::context::Context;
-use super::evidence::{Memory, Outcome};
 use super::index::{Census, Coverage, Indexes};
+use super::outcome::{Earlier, Outcome};
 use super::source::Sources;
 use crate::model::failure::Failure;
-use crate::model::memory::{Charge, Ledger};
 use crate::model::query::{Api, Query};
-pub use cell::Counters;
-use cell::{Cell, Shared};
+use crate::model::quota::{Pool, Reservation};
+use cell::{CacheState, SlotCell};
 use demand::{Cost, Demand};
-use lookup::{Lookup, Wider};
+use lookup::{Batch, Lookup};
 use slot::Slot;
 use tuning::{
     DEMAND_MEMORY, ENTRY_BYTES, PROTECTED_ENTRIES, REQUEST_PRICE, SCARCE_REQUEST_PRICE,
@@ -39,12 +38,12 @@ static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default:
 
 /// A query with its hash.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Key {
+struct QueryKey {
     hash: u64,
     query: Arc<Query>,
 }
 
-impl std::hash::Hash for Key {
+impl std::hash::Hash for QueryKey {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);
     }
@@ -52,12 +51,12 @@ impl std::hash::Hash for Key {
 
 /// The keys of a query and of each wider one, worked out once and used for every member.
 #[derive(Clone, Debug)]
-pub struct Keys(Vec<Key>);
+pub struct Keys(Vec<QueryKey>);
 
 impl Keys {
     pub fn new(query: Query) -> Self {
-        let queries = std::iter::successors(Some(query), Query::widened);
-        let key = |query: Query| Key { hash: HASHER.hash_one(&query), query: Arc::new(query) };
+        let queries = std::iter::successors(Some(query), Query::batch);
+        let key = |query: Query| QueryKey { hash: HASHER.hash_one(&query), query: Arc::new(query) };
         Self(queries.map(key).collect())
     }
 
@@ -67,37 +66,33 @@ impl Keys {
 }
 
 struct Entry {
-    cell: Arc<Cell>,
+    cell: Arc<SlotCell>,
     /// The narrower queries that this one could serve.
     demand: Demand,
     last_used: Instant,
     /// Against its query's namespace.
-    _charge: Charge,
+    _reservation: Reservation,
 }
 
-type Entries = HashMap<Key, Entry>;
+type Entries = HashMap<QueryKey, Entry>;
 
 pub struct Cache {
     entries: Mutex<Entries>,
-    shared: Arc<Shared>,
+    shared: Arc<CacheState>,
 }
 
 /// A lookup that found nothing fresh.
 pub struct Miss<'a> {
     lookup: Lookup<'a>,
-    own: Arc<Cell>,
+    own: Arc<SlotCell>,
     cluster_size: usize,
 }
 
 impl Miss<'_> {
-    pub async fn wait(self, deadline: Instant) -> (Outcome, Memory) {
-        with_memory(self.lookup.wait(&self.own, self.cluster_size, deadline).await, &self.lookup)
+    pub async fn wait(self, deadline: Instant) -> Outcome {
+        let waited = self.lookup.wait(&self.own, self.cluster_size, deadline).await;
+        waited.unwrap_or_else(|failure| Outcome::Failed(failure, self.lookup.earlier()))
     }
-}
-
-fn with_memory(outcome: Outcome, lookup: &Lookup<'_>) -> (Outcome, Memory) {
-    let is_fresh: bool = matches!(outcome, Outcome::Fresh(_));
-    (outcome, if is_fresh { Memory::default() } else { lookup.memory() })
 }
 
 impl Cache {
@@ -106,9 +101,8 @@ impl Cache {
         context: Arc<Context>,
         indexes: Arc<Indexes>,
         sources: Arc<Sources>,
-        counters: Arc<Counters>,
     ) -> Self {
-        let shared = Shared { api, gate: Default::default(), context, indexes, sources, counters };
+        let shared = CacheState { api, breaker: Default::default(), context, indexes, sources };
         Self { entries: Mutex::default(), shared: Arc::new(shared) }
     }
 
@@ -117,27 +111,25 @@ impl Cache {
         &'a self,
         keys: &'a Keys,
         census: Census,
-        can_widen: bool,
+        can_batch: bool,
         arrived: Instant,
-    ) -> Result<(Outcome, Memory), Miss<'a>> {
-        let may_widen: bool = can_widen
+    ) -> Result<Outcome, Miss<'a>> {
+        let may_batch: bool = can_batch
             && census.coverage == Coverage::Live
             && !self.shared.context.settings.max_age.is_zero();
-        let mut lookup: Lookup<'a> = self.begin(keys, may_widen.then_some(census), arrived);
-        let counters: &Counters = &self.shared.counters;
-        if let Some(outcome) = lookup.answer_now() {
-            counters.hits.fetch_add(1, Ordering::Relaxed);
-            return Ok(with_memory(outcome, &lookup));
-        }
-        counters.misses.fetch_add(1, Ordering::Relaxed);
+        let mut lookup: Lookup<'a> = self.begin(keys, may_batch.then_some(census), arrived);
         let context: &Context = &self.shared.context;
+        if let Some(outcome) = lookup.answer_now() {
+            context.shared.cache_hits.fetch_add(1, Ordering::Relaxed);
+            return Ok(outcome);
+        }
+        context.shared.cache_misses.fetch_add(1, Ordering::Relaxed);
         // Joining a fetch that is under way costs nothing.
         let is_fetching: bool = lookup.own.as_ref().is_some_and(|own| own.slot().is_fetching());
-        let is_admitted: bool = is_fetching
-            || !context.budget.is_crowded(keys.query().party(), context.settings.member_timeout);
+        let is_admitted: bool = is_fetching || !context.is_crowded(keys.query().party());
         let find = || Some(self.entry(&mut self.entries.lock(), &keys.0[0], arrived)?.cell.clone());
         let Some(own) = is_admitted.then(find).flatten() else {
-            return Ok(with_memory(Outcome::Failed(Failure::Crowded), &lookup));
+            return Ok(Outcome::Failed(Failure::Crowded, lookup.earlier()));
         };
         lookup.own = Some(own.clone());
         let cluster_size: usize =
@@ -146,17 +138,17 @@ impl Cache {
     }
 
     /// What is left of earlier answers, without asking again.
-    pub fn recall(&self, keys: &Keys, now: Instant) -> Memory {
-        self.begin(keys, None, now).memory()
+    pub fn recall(&self, keys: &Keys, now: Instant) -> Earlier {
+        self.begin(keys, None, now).earlier()
     }
 
     /// Finds the query's slots. With a `census`, it also counts as demand for the wider ones.
     fn begin<'a>(&'a self, keys: &'a Keys, census: Option<Census>, now: Instant) -> Lookup<'a> {
-        let is_scarce: bool = census.is_some() && self.shared.context.budget.is_spent();
+        let is_scarce: bool = census.is_some() && self.shared.context.rate_limiter.is_spent();
         let price: usize = if is_scarce { SCARCE_REQUEST_PRICE } else { REQUEST_PRICE };
         let mut entries = self.entries.lock();
         let mut cost = Cost::of_one_request(census.map_or(0, |census| census.matching));
-        let mut wider: Vec<Wider> = Vec::new();
+        let mut batches: Vec<Batch> = Vec::new();
         for (part, whole) in keys.0.iter().zip(&keys.0[1..]) {
             let size: Option<usize> = census.and_then(|census| match whole.query.namespace {
                 Some(_) => Some(census.in_namespace),
@@ -164,7 +156,7 @@ impl Cache {
             });
             let Some(size) = size else {
                 let cell = entries.get(whole).map(|entry| entry.cell.clone());
-                wider.extend(cell.map(|cell| Wider { cell, pays: false, cluster_size: 0 }));
+                batches.extend(cell.map(|cell| Batch { cell, pays: false, cluster_size: 0 }));
                 continue;
             };
             let Some(entry) = self.entry(&mut entries, whole, now) else { continue };
@@ -172,29 +164,34 @@ impl Cache {
             let pays: bool = Cost::of_one_request(size).beats(separate, price);
             cost = if pays { Cost::of_one_request(size) } else { separate };
             let cluster_size: usize = if whole.query.is_whole_cluster() { size } else { 0 };
-            wider.push(Wider { cell: entry.cell.clone(), pays, cluster_size });
+            batches.push(Batch { cell: entry.cell.clone(), pays, cluster_size });
         }
-        wider.reverse();
+        batches.reverse();
         let own = entries.get_mut(&keys.0[0]).map(|entry| {
             entry.last_used = now;
             entry.cell.clone()
         });
-        Lookup { shared: &self.shared, query: keys.query(), arrived: now, own, wider }
+        Lookup { shared: &self.shared, query: keys.query(), arrived: now, own, batches }
     }
 
     /// `None` if there is none, and the query's namespace has no room for one.
     fn entry<'a>(
         &self,
         entries: &'a mut Entries,
-        key: &Key,
+        key: &QueryKey,
         now: Instant,
     ) -> Option<&'a mut Entry> {
         if !entries.contains_key(key) {
-            let mut charge: Charge =
-                self.shared.counters.memory.queries.of(key.query.party()).hold(0);
-            charge.grow(ENTRY_BYTES + key.query.weight()).ok()?;
-            let cell: Arc<Cell> = Cell::new(key.query.clone(), self.shared.clone());
-            let entry = Entry { cell, demand: Demand::default(), last_used: now, _charge: charge };
+            let mut reservation: Reservation =
+                self.shared.context.shared.memory.queries.of(key.query.party()).reserve(0);
+            reservation.grow(ENTRY_BYTES + key.query.weight()).ok()?;
+            let cell: Arc<SlotCell> = SlotCell::new(key.query.clone(), self.shared.clone());
+            let entry = Entry {
+                cell,
+                demand: Demand::default(),
+                last_used: now,
+                _reservation: reservation,
+            };
             entries.insert(key.clone(), entry);
         }
         let entry: &mut Entry = entries.get_mut(key)?;
@@ -204,15 +201,15 @@ impl Cache {
 
     /// Forgets past failures, because the credentials have changed.
     pub fn retry_now(&self) {
-        self.shared.gate.reopen();
+        self.shared.breaker.reset();
         self.entries.lock().values().for_each(|entry| entry.cell.update(Slot::forget_failure));
     }
 
     /// Drops what nobody asks for any more, and reports a recovery.
     pub fn sweep(&self) {
-        let (now, Shared { api, gate, context, .. }) = (Instant::now(), &*self.shared);
+        let (now, CacheState { api, breaker, context, .. }) = (Instant::now(), &*self.shared);
         let mut entries = self.entries.lock();
-        let mut is_failing: bool = gate.outage(now).is_some();
+        let mut is_failing: bool = breaker.outage(None, now).is_some();
         entries.retain(|key, Entry { cell, demand, .. }| {
             demand.expire(now);
             let mut slot = cell.slot();
@@ -225,11 +222,11 @@ impl Cache {
                 || Arc::strong_count(cell) > 1
         });
         // A member needs room for its next replies, and the fleet for new queries.
-        let is_tight = || !context.account.has_room_for(context.account.used() / 4);
-        while is_tight() && weight(&entries) > context.account.used() / 4 {
+        let is_tight = || !context.quota.has_room_for(context.quota.used() / 4);
+        while is_tight() && weight(&entries) > context.quota.used() / 4 {
             evict_oldest(&mut entries);
         }
-        let queries: &Ledger = &self.shared.counters.memory.queries;
+        let queries: &Pool = &self.shared.context.shared.memory.queries;
         if queries.used() > queries.limit / 8 * 7 && entries.len() > PROTECTED_ENTRIES {
             evict_oldest(&mut entries);
         }
@@ -260,16 +257,14 @@ fn evict_oldest(entries: &mut Entries) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::member::context::{Allotment, Settings};
+    use crate::member::context::{Pools, Settings, Shared};
     use crate::model::query::{Kind, Pick, Series};
 
     #[tokio::test]
     async fn endless_distinct_selectors_fill_only_their_own_namespaces_share() {
-        let counters =
-            Arc::new(Counters { memory: Allotment::new(16 << 20), ..Default::default() });
-        let context = Arc::new(Context::new("m", Settings::USUAL, &counters.memory));
-        let cache =
-            Cache::new(Api::Resource, context, Arc::default(), Arc::default(), counters.clone());
+        let counters = Arc::new(Shared { memory: Pools::new(16 << 20), ..Default::default() });
+        let context = Arc::new(Context::new("m", Settings::USUAL, &counters));
+        let cache = Cache::new(Api::Resource, context, Arc::default(), Arc::default());
         let use_selector = |namespace: &str, selector: &str| {
             let (pick, namespace) =
                 (Pick::Matching(selector.parse().unwrap()), Some(namespace.to_owned()));

@@ -1,53 +1,85 @@
 //! What a member's caches share with whatever reaches its cluster.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use tokio::sync::Notify;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
-use super::budget::Budget;
 use super::health::Health;
-use crate::model::memory::{Account, Ledger};
+use super::rate_limiter::RateLimiter;
+use crate::model::quota::{Pool, Quota};
+use crate::pacing::next_change;
 
 /// The flags that apply to every member.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub max_age: Duration,
     pub max_stale: Duration,
-    pub max_hold: Duration,
+    /// `None` unless it was given.
+    pub max_hold: Option<Duration>,
     pub member_timeout: Duration,
     /// Requests a second to one member; zero or less lifts the limit.
     pub qps: f64,
     pub burst: u32,
 }
 
-/// How `--memory-limit` is divided.
-#[derive(Debug)]
-pub struct Allotment {
-    /// Each member's index, readings and replies in flight.
-    pub members: Arc<Ledger>,
-    /// The cache entries of each namespace's queries.
-    pub queries: Arc<Ledger>,
-    /// The bytes for the queries' recent answers.
-    pub journal: usize,
+/// What all members share.
+#[derive(Debug, Default)]
+pub struct Shared {
+    pub cache_entries: AtomicUsize,
+    pub cache_hits: AtomicU64,
+    pub cache_misses: AtomicU64,
+    pub memory: Pools,
+    /// Notified when a member is reached or begins to fail, or has listed its objects or metrics.
+    pub status_changed: Arc<Notify>,
 }
 
-impl Allotment {
+impl Shared {
+    /// Waits until `holds`, which has to depend on the members' status alone, or `until` then.
+    pub async fn wait_for_status(&self, until: Instant, holds: impl Fn() -> bool) {
+        loop {
+            let changed = self.status_changed.notified();
+            if holds() || Instant::now() >= until {
+                return;
+            }
+            next_change(changed, until).await;
+        }
+    }
+}
+
+/// How `--memory-limit` is divided.
+#[derive(Debug)]
+pub struct Pools {
+    /// Each member's index, readings and replies in flight.
+    pub members: Arc<Pool>,
+    /// The cache entries of each namespace's queries.
+    pub queries: Arc<Pool>,
+    /// The recent answers to each namespace's queries.
+    pub history: Arc<Pool>,
+    /// The last whole answers, from which each namespace's values are estimated.
+    pub last_known: Arc<Pool>,
+}
+
+impl Pools {
     /// Where neither the flag nor a container gives a limit.
     pub const USUAL_LIMIT: usize = 1 << 30;
 
     pub fn new(limit: usize) -> Self {
         Self {
             // The largest shares fit the largest reply, and a hundred thousand entries.
-            members: Ledger::new(limit / 16 * 12, 256 << 20),
-            queries: Ledger::new(limit / 16 * 3, 96 << 20),
-            journal: limit / 16,
+            members: Pool::new(limit / 32 * 23, 256 << 20),
+            queries: Pool::new(limit / 32 * 6, 96 << 20),
+            history: Pool::new(limit / 32 * 2, usize::MAX),
+            last_known: Pool::new(limit / 32, usize::MAX),
         }
     }
 }
 
-impl Default for Allotment {
+impl Default for Pools {
     fn default() -> Self {
         Self::new(Self::USUAL_LIMIT)
     }
@@ -56,21 +88,23 @@ impl Default for Allotment {
 pub struct Context {
     pub name: Arc<str>,
     pub settings: Settings,
-    pub budget: Budget,
+    pub rate_limiter: RateLimiter,
     pub health: Health,
-    pub account: Arc<Account>,
+    pub quota: Arc<Quota>,
+    pub shared: Arc<Shared>,
     span: Span,
     stop: CancellationToken,
 }
 
 impl Context {
-    pub fn new(name: &str, settings: Settings, memory: &Allotment) -> Self {
+    pub fn new(name: &str, settings: Settings, shared: &Arc<Shared>) -> Self {
         Self {
             name: name.into(),
             settings,
-            budget: Budget::new(settings.qps, settings.burst),
-            health: Health::new(name),
-            account: memory.members.open(),
+            rate_limiter: RateLimiter::new(settings.qps, settings.burst),
+            health: Health::new(name, shared.status_changed.clone()),
+            quota: shared.memory.members.open(),
+            shared: shared.clone(),
             // At this level the span shows in every line that is logged at all.
             span: tracing::error_span!(parent: None, "member", name),
             stop: CancellationToken::new(),
@@ -79,9 +113,18 @@ impl Context {
 
     /// Runs `task` in the member's span, until the member stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Boxed, since the wrapper would hold it twice.
+        // Boxed, since the wrapper would reserve it twice.
         let task = self.stop.clone().run_until_cancelled_owned(Box::pin(task));
         tokio::spawn(task.instrument(self.span.clone()));
+    }
+
+    pub fn announce_status(&self) {
+        self.shared.status_changed.notify_waiters();
+    }
+
+    /// Whether one more request of that namespace would wait too long for the rate limiter.
+    pub fn is_crowded(&self, namespace: &str) -> bool {
+        self.rate_limiter.is_crowded(namespace, self.settings.member_timeout)
     }
 
     pub fn stop(&self) {
@@ -95,7 +138,7 @@ impl Settings {
     pub const USUAL: Self = Self {
         max_age: Duration::from_secs(10),
         max_stale: Duration::from_secs(60),
-        max_hold: Duration::from_secs(900),
+        max_hold: None,
         member_timeout: Duration::from_secs(2),
         qps: 40.0,
         burst: 60,

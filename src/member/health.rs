@@ -1,9 +1,11 @@
 //! A member's state as an operator sees it, logged when it changes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::model::failure::Failure;
@@ -13,7 +15,7 @@ use crate::model::failure::Failure;
 const CALM: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-struct State {
+struct HealthState {
     /// The parts that are failing, such as a watch or an API group.
     failing: BTreeMap<String, Failure>,
     /// Set from the announcement of a failure until that of the recovery.
@@ -31,12 +33,13 @@ pub struct HealthReport {
 
 pub struct Health {
     member: String,
-    state: Mutex<State>,
+    state: Mutex<HealthState>,
+    status_changed: Arc<Notify>,
 }
 
 impl Health {
-    pub fn new(member: &str) -> Self {
-        Self { member: member.to_owned(), state: Mutex::default() }
+    pub fn new(member: &str, status_changed: Arc<Notify>) -> Self {
+        Self { member: member.to_owned(), state: Mutex::default(), status_changed }
     }
 
     pub fn fail(&self, part: &str, cause: &Failure) {
@@ -44,7 +47,14 @@ impl Health {
         if state.last_failure.replace(Instant::now()).is_none() {
             tracing::warn!(member = self.member, part, %cause, "member is failing");
         }
-        state.failing.insert(part.to_owned(), cause.clone());
+        if state.failing.insert(part.to_owned(), cause.clone()).is_none() {
+            self.status_changed.notify_waiters();
+        }
+    }
+
+    /// Whether it has failed since it last counted as recovered.
+    pub fn is_failing(&self) -> bool {
+        self.state.lock().last_failure.is_some()
     }
 
     pub fn recover(&self, part: &str) {

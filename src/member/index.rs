@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query};
-pub use objects::Objects;
+pub use objects::ObjectIndex;
 use objects::{Digest, digest};
 
 const MAX_WATCHED_NAMESPACES: usize = 1_000;
@@ -74,8 +74,8 @@ struct WatchedNamespace {
 }
 
 #[derive(Debug, Default)]
-struct State {
-    objects: Objects,
+struct IndexState {
+    objects: ObjectIndex,
     cluster: Coverage,
     /// Set while namespaces are watched one by one.
     by_namespace: Option<HashMap<Box<str>, WatchedNamespace>>,
@@ -86,7 +86,7 @@ struct State {
     is_settled: bool,
 }
 
-impl State {
+impl IndexState {
     fn watched(&self, namespace: &str) -> Option<&WatchedNamespace> {
         self.by_namespace.as_ref()?.get(namespace)
     }
@@ -108,7 +108,7 @@ impl State {
 
 #[derive(Debug, Default)]
 pub struct Index {
-    state: RwLock<State>,
+    state: RwLock<IndexState>,
     has_unwatched: Notify,
 }
 
@@ -134,6 +134,11 @@ impl Indexes {
 impl Index {
     pub fn is_settled(&self) -> bool {
         self.state.read().is_settled
+    }
+
+    /// Of the whole cluster.
+    pub fn coverage(&self) -> Coverage {
+        self.state.read().cluster
     }
 
     /// `None` unless the whole cluster has been listed.
@@ -165,7 +170,8 @@ impl Index {
     }
 
     fn want_namespace(&self, namespace: &str, now: Instant) {
-        let State { by_namespace: Some(watched), unwatched, .. } = &mut *self.state.write() else {
+        let IndexState { by_namespace: Some(watched), unwatched, .. } = &mut *self.state.write()
+        else {
             return;
         };
         if watched.len() < MAX_WATCHED_NAMESPACES && !watched.contains_key(namespace) {
@@ -176,15 +182,16 @@ impl Index {
         }
     }
 
-    /// False only if the index knows, or last knew, the namespace to be empty.
-    pub fn may_have_objects_in(&self, namespace: &str) -> bool {
+    /// `None` unless the namespace has been listed.
+    pub fn has_objects_in(&self, namespace: &str) -> Option<bool> {
         let state = self.state.read();
-        state.coverage(Some(namespace)) < Coverage::Stale || state.objects.has_namespace(namespace)
+        (state.coverage(Some(namespace)) >= Coverage::Stale)
+            .then(|| state.objects.has_namespace(namespace))
     }
 
     /// Whether a live watch of the whole cluster knows the namespace to be empty.
     pub fn is_surely_without(&self, namespace: &str) -> bool {
-        let State { objects, cluster, by_namespace, .. } = &*self.state.read();
+        let IndexState { objects, cluster, by_namespace, .. } = &*self.state.read();
         *cluster == Coverage::Live && by_namespace.is_none() && !objects.has_namespace(namespace)
     }
 
@@ -196,7 +203,7 @@ impl Index {
             .then_some(Fingerprint { sum, is_live: coverage == Coverage::Live })
     }
 
-    pub fn read<R>(&self, read: impl FnOnce(&Objects) -> R) -> R {
+    pub fn read<R>(&self, read: impl FnOnce(&ObjectIndex) -> R) -> R {
         read(&self.state.read().objects)
     }
 
@@ -240,14 +247,14 @@ impl Index {
 /// Changes, made by the watch of one namespace (`scope`) or of the whole cluster (`None`).
 impl Index {
     /// Swaps in a finished list, so that readers never see half of one.
-    pub fn replace(&self, scope: Option<&str>, mut listed: Objects, now: Instant) {
+    pub fn replace(&self, scope: Option<&str>, mut listed: ObjectIndex, now: Instant) {
         let mut state = self.state.write();
         let Some(coverage) = state.coverage_mut(scope) else { return };
         *coverage = Coverage::Live;
         state.is_settled = true;
         begin_edition();
         // Whatever was deleted while the watch was away is missing from the new list.
-        let State { objects, deleted, .. } = &mut *state;
+        let IndexState { objects, deleted, .. } = &mut *state;
         for (namespace, name) in objects.absent_from(&listed, scope) {
             deleted.entry(namespace.into()).or_default().insert(name, now);
         }
@@ -262,31 +269,41 @@ impl Index {
         drop(state);
     }
 
-    pub fn insert(&self, namespace: &str, name: &str, uid: &str, labels: Labels) {
-        let objects: &mut Objects = &mut self.state.write().objects;
+    pub fn insert(&self, namespace: &str, name: &str, uid: &str, labels: Labels) -> isize {
+        let objects: &mut ObjectIndex = &mut self.state.write().objects;
         if !objects.has_namespace(namespace) {
             begin_edition();
         }
-        objects.insert(namespace, name, uid, labels);
+        objects.insert(namespace, name, uid, labels)
     }
 
-    pub fn remove(&self, namespace: &str, name: &str, uid: &str, now: Instant) {
+    pub fn remove(&self, namespace: &str, name: &str, uid: &str, now: Instant) -> isize {
         let mut state = self.state.write();
-        state.objects.remove(namespace, name, uid);
         state.deleted.entry(namespace.into()).or_default().insert(digest(name), now);
+        state.objects.remove(namespace, name, uid)
     }
 
-    /// Forgets the deletions that are older than `age`.
-    pub fn forget_deletions(&self, age: Duration) {
-        self.state.write().deleted.retain(|_, names| {
-            names.retain(|_, went| went.elapsed() <= age);
+    /// Forgets the deletions that are as old as `age`, and returns the bytes that the others take.
+    pub fn forget_deletions(&self, age: Duration) -> usize {
+        let deleted = &mut self.state.write().deleted;
+        deleted.retain(|_, names| {
+            names.retain(|_, went| went.elapsed() < age);
             !names.is_empty()
         });
+        let weigh = |names: &HashMap<Digest, Instant>| names.capacity() * 32 + 100;
+        deleted.values().map(weigh).sum()
     }
 
     pub fn mark_live(&self, scope: Option<&str>) {
         if let Some(coverage) = self.state.write().coverage_mut(scope) {
             *coverage = Coverage::Live;
+        }
+    }
+
+    /// Unlike [`Self::mark_stale`], this says nothing of a first list that is still to come.
+    pub fn mark_late(&self, scope: Option<&str>) {
+        if self.state.read().coverage(scope) == Coverage::Live {
+            self.mark_stale(scope);
         }
     }
 
@@ -320,20 +337,18 @@ impl Index {
         }
     }
 
-    /// Forgets a namespace that nobody asked about for `idle`. Returns whether its watch may end.
-    pub fn retire_namespace(&self, namespace: &str, idle: Duration) -> bool {
+    /// Until when that namespace's watch is wanted. After `idle` without a query, it is forgotten.
+    pub fn keep_namespace(&self, namespace: &str, idle: Duration) -> Option<Instant> {
         let mut state = self.state.write();
-        match state.watched(namespace).map(|watched| watched.last_asked.lock().elapsed()) {
-            Some(unused) if unused < idle => return false,
-            Some(_) => {
-                state.by_namespace.as_mut().map(|watched| watched.remove(namespace));
-                state.objects.take_namespace(namespace);
-                // What is left of a cluster-wide list now has a hole in it.
-                state.cluster = state.cluster.min(Coverage::Unreadable);
-            }
-            None => {}
+        let until: Instant = *state.watched(namespace)?.last_asked.lock() + idle;
+        if Instant::now() < until {
+            return Some(until);
         }
-        true
+        state.by_namespace.as_mut()?.remove(namespace);
+        state.objects.take_namespace(namespace);
+        // What is left of a cluster-wide list now has a hole in it.
+        state.cluster = state.cluster.min(Coverage::Unreadable);
+        None
     }
 }
 
@@ -349,7 +364,7 @@ mod tests {
     fn counts_follow_changes_and_deleted_pods_leave_answers() {
         let (index, now) = (Index::default(), Instant::now());
         let web = Pick::Matching("app=web".parse().unwrap());
-        index.replace(None, Objects::default(), now);
+        index.replace(None, ObjectIndex::default(), now);
         for name in ["a", "b", "c"] {
             index.insert("n", name, "", app("web"));
         }
@@ -370,7 +385,7 @@ mod tests {
         assert_eq!(kept(later).len(), 3, "a stale index cannot judge newer readings");
         let census = index.census(None, &web, now);
         assert_eq!((census.matching, census.in_cluster), (1, Some(2)));
-        index.replace(None, Objects::default(), now);
+        index.replace(None, ObjectIndex::default(), now);
         assert_eq!(kept(now), ["unseen"], "a new list shows what went meanwhile");
     }
 
@@ -382,16 +397,16 @@ mod tests {
         assert_eq!([census().coverage, census().coverage], [Coverage::Unknown; 2]);
         assert_eq!(index.next_unwatched().await, "n");
         assert!(tokio::time::timeout(idle / 9, index.next_unwatched()).await.is_err());
-        let mut listed = Objects::default();
+        let mut listed = ObjectIndex::default();
         listed.insert("n", "a", "", app("web"));
         index.replace(Some("n"), listed, Instant::now());
         for _ in 0..2 {
             assert_eq!((census().coverage, census().matching), (Coverage::Live, 1));
             tokio::time::advance(idle * 2 / 3).await;
-            assert!(!index.retire_namespace("n", idle));
+            assert!(index.keep_namespace("n", idle).is_some());
         }
         tokio::time::advance(idle / 2).await;
-        assert!(index.retire_namespace("n", idle));
+        assert!(index.keep_namespace("n", idle).is_none());
         assert_eq!((census().matching, &*index.next_unwatched().await), (0, "n"));
     }
 }

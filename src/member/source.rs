@@ -15,15 +15,34 @@ use crate::model::readings::Readings;
 /// Readings, `None` for "no such series", or a failure.
 pub type Fetched = Result<Option<Readings>, Failure>;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SourceKind {
+    /// The member's own API, in this version.
+    Api(&'static str),
+    Prometheus,
+    Scraped,
+}
+
+impl SourceKind {
+    /// What `clusters` shows after the API's group.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Api(version) => version,
+            Self::Prometheus => "prometheus",
+            Self::Scraped => "scraped",
+        }
+    }
+}
+
 /// Answers the queries of one API for one member. It alone knows a protocol and its habits.
 pub trait Source: Send + Sync {
-    fn fetch<'a>(&'a self, query: &'a Query, progress: &'a Progress) -> BoxFuture<'a, Fetched>;
+    fn fetch<'a>(&'a self, query: &'a Query, progress: &'a FetchProgress)
+    -> BoxFuture<'a, Fetched>;
 
-    /// What `clusters` shows after the API's group, such as `v1beta2` or `scraped`.
-    fn name(&self) -> &'static str;
+    fn kind(&self) -> SourceKind;
 
     /// Whether it may be asked for more objects than a query wants.
-    fn can_widen(&self) -> bool;
+    fn can_batch(&self) -> bool;
 
     /// Whether many queries share one request of its own. It then takes from the budget itself, and
     /// is not asked ahead of time.
@@ -72,12 +91,12 @@ pub trait Source: Send + Sync {
 
 /// How far one fetch has come.
 #[derive(Debug)]
-pub struct Progress {
+pub struct FetchProgress {
     silent_since: Mutex<Option<Instant>>,
     sent_at: Mutex<Instant>,
 }
 
-impl Progress {
+impl FetchProgress {
     pub(super) fn new(sent_at: Instant) -> Self {
         Self { silent_since: Mutex::new(Some(sent_at)), sent_at: Mutex::new(sent_at) }
     }
@@ -127,9 +146,14 @@ pub struct Sources {
     routeless: Mutex<Choice>,
     /// Notified when a query wanted something that they do not offer, which calls for a new look.
     pub doubted: Arc<Notify>,
+    status_changed: Arc<Notify>,
 }
 
 impl Sources {
+    pub fn new(status_changed: Arc<Notify>) -> Self {
+        Self { status_changed, ..Self::default() }
+    }
+
     /// `None` while the first contact is under way, and an error if none has succeeded.
     pub fn get(&self, api: Api) -> Option<Result<Option<Arc<dyn Source>>, Failure>> {
         match &*self.contact.borrow() {
@@ -167,6 +191,7 @@ impl Sources {
 
     pub fn choose(&self, choice: Choice) {
         self.contact.send_replace(Contact::Made(choice));
+        self.status_changed.notify_waiters();
     }
 
     pub fn choose_routeless(&self, choice: Choice) {
@@ -176,6 +201,7 @@ impl Sources {
     pub fn fail(&self, cause: &Failure) {
         if !self.is_reached() {
             self.contact.send_replace(Contact::Failed(cause.clone()));
+            self.status_changed.notify_waiters();
         }
     }
 }

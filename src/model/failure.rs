@@ -35,7 +35,7 @@ pub enum Failure {
     #[error("the reading is not a number")]
     NotANumber,
     #[error("request budget used up")]
-    OverBudget,
+    RateLimited,
     #[error("its replies take more than its share of --memory-limit")]
     OverMemory,
     /// The caller's own doing, and no fault of the member's.

@@ -1,16 +1,16 @@
-//! Field selectors on `metadata.name` and `metadata.namespace`, the two that metrics support.
+//! MetadataField selectors on `metadata.name` and `metadata.namespace`, the two that metrics support.
 
 use std::str::FromStr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
+pub enum MetadataField {
     Name,
     Namespace,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Term {
-    field: Field,
+    field: MetadataField,
     wants_equal: bool,
     value: String,
 }
@@ -34,14 +34,14 @@ impl FieldSelector {
     }
 
     /// The one value that `field` must have, if the selector demands one.
-    pub fn pinned(&self, field: Field) -> Option<&str> {
+    pub fn pinned(&self, field: MetadataField) -> Option<&str> {
         let term = self.0.iter().find(|term| term.field == field && term.wants_equal);
         term.map(|term| term.value.as_str())
     }
 
     pub fn matches(&self, namespace: &str, name: &str) -> bool {
         self.0.iter().all(|term| {
-            let actual: &str = if term.field == Field::Name { name } else { namespace };
+            let actual: &str = if term.field == MetadataField::Name { name } else { namespace };
             (actual == term.value) == term.wants_equal
         })
     }
@@ -69,9 +69,9 @@ fn parse_term(term: &str) -> Result<Term, FieldSelectorError> {
         Some(field) => (field, false, right),
         None => (left, true, right.strip_prefix('=').unwrap_or(right)),
     };
-    let field: Field = match field {
-        "metadata.name" => Field::Name,
-        "metadata.namespace" => Field::Namespace,
+    let field: MetadataField = match field {
+        "metadata.name" => MetadataField::Name,
+        "metadata.namespace" => MetadataField::Namespace,
         other => return Err(FieldSelectorError::UnknownField(other.to_owned())),
     };
     let value = unescape(value).ok_or_else(|| FieldSelectorError::BadValue(value.to_owned()))?;
@@ -101,7 +101,7 @@ mod tests {
         let selector: FieldSelector = "metadata.name!=a,,metadata.namespace==n".parse().unwrap();
         assert!(selector.matches("n", "b"));
         assert!(!selector.matches("n", "a") && !selector.matches("m", "b"));
-        assert_eq!(selector.pinned(Field::Name), None);
+        assert_eq!(selector.pinned(MetadataField::Name), None);
         for bad in ["metadata.name", "spec.x=1", "metadata.name=a=b", "metadata.name=a\\"] {
             assert!(bad.parse::<FieldSelector>().is_err(), "{bad}");
         }
@@ -114,7 +114,7 @@ mod tests {
         fn escaped_values_come_back(value in "[a!=,\\\\ é]{0,8}") {
             let escaped = value.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
             let selector: FieldSelector = format!("metadata.name={escaped}").parse().unwrap();
-            prop_assert_eq!(selector.pinned(Field::Name), Some(value.as_str()));
+            prop_assert_eq!(selector.pinned(MetadataField::Name), Some(value.as_str()));
         }
     }
 }

@@ -14,7 +14,7 @@ const BINARY_CAP: i128 = i64::MAX as i128 * NANOS_PER_UNIT;
 const MAX_TEXT_LENGTH: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Format {
+enum Notation {
     #[default]
     Decimal,
     Binary,
@@ -27,7 +27,7 @@ enum Format {
 #[repr(Rust, packed(8))]
 pub struct Quantity {
     nanos: i128,
-    format: Format,
+    format: Notation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +40,7 @@ pub enum QuantityError {
 
 impl Quantity {
     pub fn from_nanos(nanos: i128) -> Self {
-        Self { nanos, format: Format::Decimal }
+        Self { nanos, format: Notation::Decimal }
     }
 
     /// [`FromStr`] for text that is held as bytes.
@@ -85,7 +85,7 @@ impl Quantity {
 
     /// The same number, to be written with suffixes such as `Mi` where it can be.
     pub fn as_bytes(self) -> Self {
-        Self { format: Format::Binary, ..self }
+        Self { format: Notation::Binary, ..self }
     }
 
     /// One of `parts` equal shares, rounded away from zero at the ninth decimal place.
@@ -119,13 +119,17 @@ impl FromStr for Quantity {
         }
         let shift: i64 = power_of_ten + 9 - fraction.len() as i64;
         let magnitude: i128 = match (format, scale_digits(&buffer[start..], shift)) {
-            (Format::Binary, scaled) => scaled.map_or(BINARY_CAP, |nanos| nanos.min(BINARY_CAP)),
+            (Notation::Binary, scaled) => scaled.map_or(BINARY_CAP, |nanos| nanos.min(BINARY_CAP)),
             (_, scaled) => scaled.ok_or(QuantityError::OutOfRange)?,
         };
         let below_one: bool = (1..NANOS_PER_UNIT).contains(&magnitude);
         Ok(Self {
             nanos: if text.starts_with('-') { -magnitude } else { magnitude },
-            format: if format == Format::Binary && below_one { Format::Decimal } else { format },
+            format: if format == Notation::Binary && below_one {
+                Notation::Decimal
+            } else {
+                format
+            },
         })
     }
 }
@@ -133,11 +137,11 @@ impl FromStr for Quantity {
 /// Nearly every quantity is a short count with a common suffix, which needs no long arithmetic.
 #[inline]
 fn parse_plain(text: &[u8]) -> Option<Quantity> {
-    let (format, nanos_per_step, digits): (Format, u64, &[u8]) = match text {
-        [digits @ .., b'n'] => (Format::Decimal, 1, digits),
-        [digits @ .., b'm'] => (Format::Decimal, 1_000_000, digits),
-        [digits @ .., b'K', b'i'] => (Format::Binary, 1_024_000_000_000, digits),
-        digits => (Format::Decimal, 1_000_000_000, digits),
+    let (format, nanos_per_step, digits): (Notation, u64, &[u8]) = match text {
+        [digits @ .., b'n'] => (Notation::Decimal, 1, digits),
+        [digits @ .., b'm'] => (Notation::Decimal, 1_000_000, digits),
+        [digits @ .., b'K', b'i'] => (Notation::Binary, 1_024_000_000_000, digits),
+        digits => (Notation::Decimal, 1_000_000_000, digits),
     };
     if !(1..=15).contains(&digits.len()) {
         return None;
@@ -154,15 +158,15 @@ fn split_digits(text: &str) -> (&str, &str) {
 }
 
 /// The format of a suffix, with its power of ten and its power of 1024.
-fn parse_suffix(suffix: &str) -> Result<(Format, i64, usize), QuantityError> {
+fn parse_suffix(suffix: &str) -> Result<(Notation, i64, usize), QuantityError> {
     if let Some(step) = DECIMAL_SUFFIXES.iter().position(|known| *known == suffix) {
-        return Ok((Format::Decimal, step as i64 * 3 - 9, 0));
+        return Ok((Notation::Decimal, step as i64 * 3 - 9, 0));
     }
     if let Some(step) = BINARY_SUFFIXES.iter().position(|known| *known == suffix) {
-        return Ok((Format::Binary, 0, step));
+        return Ok((Notation::Binary, 0, step));
     }
     let exponent: Option<i32> = suffix.strip_prefix(['e', 'E']).and_then(|rest| rest.parse().ok());
-    exponent.map(|power| (Format::Exponent, i64::from(power), 0)).ok_or(QuantityError::Malformed)
+    exponent.map(|power| (Notation::Exponent, i64::from(power), 0)).ok_or(QuantityError::Malformed)
 }
 
 /// Long multiplication of the digits from `start` on, so that no precision is lost before
@@ -201,7 +205,7 @@ impl fmt::Display for Quantity {
         if self.nanos == 0 {
             return out.write_str("0");
         }
-        if self.format == Format::Binary && self.nanos % NANOS_PER_UNIT == 0 {
+        if self.format == Notation::Binary && self.nanos % NANOS_PER_UNIT == 0 {
             let mut units: i128 = self.nanos / NANOS_PER_UNIT;
             if units.abs() >= 1024 {
                 let mut step: usize = 0;
@@ -225,7 +229,7 @@ impl fmt::Display for Quantity {
         }
         let exponent: i64 = step as i64 * 3 - 9;
         match DECIMAL_SUFFIXES.get(step) {
-            Some(suffix) if self.format != Format::Exponent || exponent == 0 => {
+            Some(suffix) if self.format != Notation::Exponent || exponent == 0 => {
                 write!(out, "{mantissa}{suffix}")
             }
             _ => write!(out, "{mantissa}e{exponent}"),

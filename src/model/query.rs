@@ -6,6 +6,7 @@ use super::selector::Selector;
 /// Marks each request to a member. Any fleet-metrics answers it with 508, so that no fleet's merged
 /// answers are read as a member's.
 pub const MEMBER_READ_HEADER: &str = "fleet-metrics-member-read";
+pub const LOOP_DETECTED: u16 = 508;
 
 /// The three metrics API groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,7 +164,7 @@ impl Query {
 
     /// The next larger query whose answer holds this one's: first the whole namespace, then the
     /// whole cluster. Only indexed kinds can be narrowed again afterwards.
-    pub fn widened(&self) -> Option<Self> {
+    pub fn batch(&self) -> Option<Self> {
         self.kind()?;
         let namespace: Option<String> = match (&self.pick, &self.series) {
             (Pick::All, Series::Usage(_)) if self.namespace.is_some() => None,

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::labels::Labels;
-use super::memory::Charge;
+use super::quantity::Quantity;
 use super::query::{Api, Pick, Query};
+use super::quota::Reservation;
 use super::usage::UsageSet;
 use super::value::{CustomValue, ExternalValue};
 
@@ -16,23 +17,25 @@ pub struct Readings {
     /// Sorted by name.
     pub custom: Vec<CustomValue>,
     pub external: Vec<ExternalValue>,
-    pub gaps: Vec<Gap>,
+    pub missing: Vec<MissingSample>,
     /// Set by the cache. It lasts while any answer still uses the readings.
-    pub charge: Charge,
+    pub reservation: Reservation,
 }
 
 /// An object whose reading is missing or old, while the rest of its member's are good.
 #[derive(Clone, Debug, Default)]
-pub struct Gap {
-    pub namespace: String,
-    pub name: String,
+pub struct MissingSample {
+    pub namespace: Box<str>,
+    pub name: Box<str>,
     pub labels: Labels,
     pub cause: String,
     /// Set if an old reading is used instead.
     pub stale_for: Option<Duration>,
+    /// What its object's reading probably lacks, where that is a sum over pods.
+    pub stand_in: Quantity,
 }
 
-impl Gap {
+impl MissingSample {
     pub fn missing(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), ..Self::default() }
     }
@@ -44,18 +47,13 @@ impl Gap {
 
     /// Says whose reading it is.
     pub fn at(self, namespace: &str, name: &str, labels: &Labels) -> Self {
-        Self {
-            namespace: namespace.to_owned(),
-            name: name.to_owned(),
-            labels: labels.clone(),
-            ..self
-        }
+        Self { namespace: namespace.into(), name: name.into(), labels: labels.clone(), ..self }
     }
 }
 
 impl Readings {
     pub fn is_empty(&self) -> bool {
-        self.usage.count() + self.custom.len() + self.external.len() + self.gaps.len() == 0
+        self.usage.count() + self.custom.len() + self.external.len() + self.missing.len() == 0
     }
 
     /// Roughly the bytes held.
@@ -63,12 +61,15 @@ impl Readings {
         let custom = self.custom.iter().map(|value| size_of_val(value) + value.name.weight());
         let contexts = self.custom.chunk_by(|a, b| Arc::ptr_eq(&a.context, &b.context));
         let contexts = contexts.map(|run| run[0].context.weight());
-        let gaps = self.gaps.iter().map(|gap| size_of_val(gap) + gap.name.len() + gap.cause.len());
+        let missing = self
+            .missing
+            .iter()
+            .map(|sample| size_of_val(sample) + sample.name.len() + sample.cause.len());
         let external = self
             .external
             .iter()
             .map(|value| size_of_val(value) + value.metric.len() + value.labels.weight());
-        self.usage.weight() + custom.chain(contexts).chain(external).chain(gaps).sum::<usize>()
+        self.usage.weight() + custom.chain(contexts).chain(external).chain(missing).sum::<usize>()
     }
 
     /// The rows in the namespace of `query` that `pick` admits. External series are all kept.
@@ -124,9 +125,9 @@ impl Readings {
             value.labels = labels_of(query.namespace.as_deref().unwrap_or_default(), &value.name);
             is_complete &= value.labels.is_some();
         }
-        for gap in self.gaps.iter_mut().filter(|gap| gap.labels.is_empty()) {
-            match labels_of(&gap.namespace, &gap.name) {
-                Some(labels) => gap.labels = labels,
+        for sample in self.missing.iter_mut().filter(|sample| sample.labels.is_empty()) {
+            match labels_of(&sample.namespace, &sample.name) {
+                Some(labels) => sample.labels = labels,
                 None => is_complete = false,
             }
         }

@@ -120,6 +120,13 @@ impl Selector {
 #[derive(Clone, Debug, Default, Hash)]
 pub struct ClusterFilter(Vec<Test>);
 
+impl fmt::Display for ClusterFilter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let require = |test: &Test| Requirement { key: CLUSTER_KEY.to_owned(), test: test.clone() };
+        Selector::new(self.0.iter().map(require).collect()).fmt(out)
+    }
+}
+
 impl ClusterFilter {
     pub fn admits_all(&self) -> bool {
         self.0.is_empty()

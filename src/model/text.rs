@@ -36,7 +36,15 @@ pub fn yaml_problem(error: &serde_saphyr::Error) -> String {
     )
 }
 
-/// The same for a file that holds credentials: nothing of the file's own text is quoted.
+/// The one YAML document of a file. Empty ones around it are left by tools that join files.
+pub fn only_document<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    let documents: Vec<T> = serde_saphyr::from_multiple(text).map_err(|it| yaml_problem(&it))?;
+    let count: usize = documents.len();
+    let only: Option<T> = documents.into_iter().next().filter(|_| count == 1);
+    only.ok_or_else(|| format!("it holds {count} YAML documents, and needs exactly one"))
+}
+
+/// [`yaml_problem`] for a file that holds credentials: nothing of the file's own text is quoted.
 pub fn yaml_problem_unquoted(error: &serde_saphyr::Error) -> String {
     use serde_saphyr::{Error, ExternalMessageSource};
     /// The keys that a careless merge of two kubeconfigs repeats.
@@ -54,7 +62,6 @@ pub fn yaml_problem_unquoted(error: &serde_saphyr::Error) -> String {
             return yaml_problem(error);
         }
         Error::UnknownAnchor { .. } => "a value starts with *, and names no anchor".to_owned(),
-        Error::MultipleDocuments { .. } => "it holds several YAML documents".to_owned(),
         Error::DuplicateMappingKey { key: Some(key), .. }
             if PLAIN_KEYS.split(' ').any(|plain| plain == key) =>
         {

@@ -16,7 +16,7 @@ use super::query::{Kind, Pick};
 /// Samples sorted by namespace and name.
 #[derive(Clone, Debug, Default)]
 pub struct UsageSet {
-    rows: Vec<Row>,
+    rows: Vec<SampleRow>,
     runs: Vec<Run>,
     /// Where each is in `namespace_names`, and its runs.
     namespaces: Vec<(Range<u32>, Range<u32>)>,
@@ -28,7 +28,7 @@ pub struct UsageSet {
 
 /// Positions in the other fields of a [`UsageSet`]. Replies are capped far below 4 GiB.
 #[derive(Clone, Debug)]
-struct Row {
+struct SampleRow {
     run: u32,
     /// Each begins where that of the row before ends.
     name_end: u32,
@@ -96,6 +96,11 @@ impl UsageSet {
         Sample { namespace, name, labels, body: &self.bodies[span(&body)] }
     }
 
+    pub fn position_of(&self, key: (&str, &str)) -> Option<usize> {
+        let position = |row: &SampleRow| self.rows.element_offset(row).unwrap_or_default() as u32;
+        self.rows.binary_search_by(|row| self.key_at(position(row)).cmp(&key)).ok()
+    }
+
     /// The positions of the samples in `namespace`, or in all, that `pick` admits.
     pub fn select(&self, namespace: Option<&str>, pick: &Pick) -> Vec<u32> {
         let runs: Range<usize> = namespace.map_or(0..self.runs.len(), |wanted| {
@@ -139,7 +144,7 @@ impl UsageSet {
     /// Where a row's name and its body begin.
     #[inline]
     fn starts(&self, position: u32) -> (u32, u32) {
-        let before: Option<&Row> = position.checked_sub(1).map(|at| &self.rows[at as usize]);
+        let before: Option<&SampleRow> = position.checked_sub(1).map(|at| &self.rows[at as usize]);
         before.map_or((0, 0), |row| (row.name_end, row.body_end))
     }
 }
@@ -175,7 +180,7 @@ impl UsageSetBuilder {
         set.runs[run].rows.end += 1;
         set.names.push_str(sample.name);
         set.bodies.extend_from_slice(sample.body);
-        set.rows.push(Row {
+        set.rows.push(SampleRow {
             run: run as u32,
             name_end: set.names.len() as u32,
             body_end: set.bodies.len() as u32,

@@ -10,11 +10,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::auth::AccessControl;
 use super::encode::Rendered;
+use super::history::History;
 use super::in_flight::InFlight;
-use super::journal::Journal;
-use super::replicas::Replicas;
 use super::telemetry::Telemetry;
-use crate::fleet::Fleet;
+use crate::agent::replicas::Replicas;
+use crate::query::Fleet;
 
 /// The discovery documents that list metrics, by path and form, each with a digest of the names.
 type Documents = HashMap<(String, &'static str), (u64, Rendered)>;
@@ -22,7 +22,7 @@ type Documents = HashMap<(String, &'static str), (u64, Rendered)>;
 pub struct App {
     pub(super) fleet: Arc<Fleet>,
     pub(super) access: AccessControl,
-    pub(super) journal: Journal,
+    pub(super) history: History,
     pub(super) discovery: Mutex<Documents>,
     pub(super) telemetry: Telemetry,
     pub(super) in_flight: Arc<InFlight>,
@@ -48,7 +48,7 @@ impl App {
     ) -> Arc<Self> {
         Arc::new(Self {
             telemetry: Telemetry::new(fleet.clone(), certificate),
-            journal: Journal::new(fleet.counters().memory.journal),
+            history: History::new(fleet.clusters.shared.memory.history.clone()),
             fleet,
             access,
             in_flight: InFlight::new(max_in_flight),

@@ -2,6 +2,7 @@
 //! streams and never exists whole in memory.
 
 mod document;
+mod groups;
 mod json;
 mod list;
 pub mod status;

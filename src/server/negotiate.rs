@@ -24,7 +24,7 @@ impl Encoding {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Shape {
+pub enum Form {
     #[default]
     Plain,
     Table,
@@ -36,13 +36,13 @@ pub enum Shape {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Format {
     pub encoding: Encoding,
-    pub shape: Shape,
+    pub shape: Form,
     /// The API version of a shape other than the plain one.
     pub api_version: &'static str,
 }
 
 /// The client's most wanted format among the plain one and `shapes`.
-pub fn negotiate(headers: &HeaderMap, shapes: &[Shape]) -> Result<Format, ApiError> {
+pub fn negotiate(headers: &HeaderMap, shapes: &[Form]) -> Result<Format, ApiError> {
     let accept: &str =
         headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     if accept.trim().is_empty() {
@@ -50,7 +50,7 @@ pub fn negotiate(headers: &HeaderMap, shapes: &[Shape]) -> Result<Format, ApiErr
     }
     let offers = accept.split(',').filter_map(read_clause);
     let usable =
-        offers.filter(|(format, _)| format.shape == Shape::Plain || shapes.contains(&format.shape));
+        offers.filter(|(format, _)| format.shape == Form::Plain || shapes.contains(&format.shape));
     // `min_by_key` keeps the first of equals.
     usable.min_by_key(|(_, rank)| std::cmp::Reverse(*rank)).map(|(format, _)| format).ok_or_else(
         || {
@@ -92,13 +92,13 @@ pub fn read_clause(clause: &str) -> Option<(Format, (u32, bool))> {
         ("apidiscovery.k8s.io", "v2beta1") => "apidiscovery.k8s.io/v2beta1",
         _ => return None,
     };
-    let shape: Shape = match (kind, group) {
-        ("", "") => Shape::Plain,
-        ("Table", "meta.k8s.io") if encoding != Encoding::Protobuf => Shape::Table,
-        ("PartialObjectMetadata", "meta.k8s.io") => Shape::Metadata,
-        ("PartialObjectMetadataList", "meta.k8s.io") => Shape::MetadataList,
+    let shape: Form = match (kind, group) {
+        ("", "") => Form::Plain,
+        ("Table", "meta.k8s.io") if encoding != Encoding::Protobuf => Form::Table,
+        ("PartialObjectMetadata", "meta.k8s.io") => Form::Metadata,
+        ("PartialObjectMetadataList", "meta.k8s.io") => Form::MetadataList,
         ("APIGroupDiscoveryList", "apidiscovery.k8s.io") if encoding == Encoding::Json => {
-            Shape::Discovery
+            Form::Discovery
         }
         _ => return None,
     };
@@ -119,16 +119,16 @@ mod tests {
     fn takes_the_best_clause_that_can_be_honoured() {
         let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
         for (accept, expected) in [
-            ("application/vnd.kubernetes.protobuf, */*", Some((Encoding::Protobuf, Shape::Plain))),
-            ("*/*, application/yaml", Some((Encoding::Yaml, Shape::Plain))),
-            ("application/yaml;q=0.5, */*;charset=utf-8", Some((Encoding::Json, Shape::Plain))),
-            (&format!("{table},application/json"), Some((Encoding::Json, Shape::Table))),
+            ("application/vnd.kubernetes.protobuf, */*", Some((Encoding::Protobuf, Form::Plain))),
+            ("*/*, application/yaml", Some((Encoding::Yaml, Form::Plain))),
+            ("application/yaml;q=0.5, */*;charset=utf-8", Some((Encoding::Json, Form::Plain))),
+            (&format!("{table},application/json"), Some((Encoding::Json, Form::Table))),
             (&table.replace("json", "vnd.kubernetes.protobuf"), None),
             (&table.replace("Table", "PartialObjectMetadata"), None),
             ("text/html", None),
         ] {
             let headers = HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]);
-            let chosen = negotiate(&headers, &[Shape::Table]).ok();
+            let chosen = negotiate(&headers, &[Form::Table]).ok();
             assert_eq!(chosen.map(|format| (format.encoding, format.shape)), expected, "{accept}");
         }
     }

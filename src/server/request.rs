@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::status::ApiError;
 use crate::model::duration::parse_duration;
-use crate::model::field_selector::{Field, FieldSelector};
+use crate::model::field_selector::{FieldSelector, MetadataField};
 use crate::model::text::is_path_segment;
 
 pub const LONGEST_REQUEST: Duration = Duration::from_secs(60);
@@ -121,7 +121,7 @@ impl RequestInfo {
         if matches!(verb, "list" | "watch") && target.name.is_empty() {
             let fields: FieldSelector = self.selector("fieldSelector").unwrap_or_default();
             target.name = fields
-                .pinned(Field::Name)
+                .pinned(MetadataField::Name)
                 .filter(|name| is_path_segment(name))
                 .unwrap_or_default()
                 .to_owned();

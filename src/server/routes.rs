@@ -19,7 +19,9 @@ use super::encode::Document;
 use super::negotiate::negotiate;
 use super::request::Target;
 use super::status::ApiError;
+use crate::cluster::status;
 use crate::model::query::Api;
+use crate::query::catalog;
 use asking::{Handled, require_read};
 
 /// Routes by the attributes that were authorized, so that no path is read in two ways.
@@ -78,10 +80,10 @@ async fn clusters(app: &App, call: &Call, target: &Target) -> Handled {
         if !target.name.is_empty() {
             return Err(ApiError::bad_request("view=metrics is about all clusters"));
         }
-        let catalog = serde_json::json!(app.fleet.catalog().await);
+        let catalog = serde_json::json!(catalog::catalog(&app.fleet.clusters).await);
         return Ok(Document::new("fleet-metrics/v1", "MetricList", catalog).render(encoding));
     }
-    let mut report = app.fleet.report();
+    let mut report = status::report(&app.fleet.clusters);
     // A list that was authorized for one name must show no other.
     report.items.retain(|cluster| target.name.is_empty() || cluster.name == target.name);
     let document =

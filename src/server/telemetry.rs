@@ -20,9 +20,11 @@ use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::fleet::Fleet;
-use crate::fleet::report::{ClusterReport, ClusterState, FleetReport};
-use crate::model::memory::Ledger;
+use crate::checkpoint::CheckpointStatus;
+use crate::cluster::status::{self, ClusterReport, ClusterState, FleetReport};
+use crate::member::context::Pools;
+use crate::model::quota::Pool;
+use crate::query::Fleet;
 
 const BUCKETS: [f64; 11] = [0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0];
 /// The sets are fixed, so that no client can add series.
@@ -30,7 +32,7 @@ const METRIC_ROUTES: [&str; 3] = ["resource", "custom", "external"];
 const OTHER_ROUTES: [&str; 3] = ["discovery", "probe", "other"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
-struct Route {
+struct RouteLabel {
     route: &'static str,
 }
 
@@ -43,9 +45,9 @@ struct RouteAndCode {
 pub struct Telemetry {
     registry: Registry,
     requests: Family<RouteAndCode, Counter>,
-    durations: Family<Route, Histogram>,
-    partial: Family<Route, Counter>,
-    refused: Family<Route, Counter>,
+    durations: Family<RouteLabel, Histogram>,
+    partial: Family<RouteLabel, Counter>,
+    refused: Family<RouteLabel, Counter>,
 }
 
 impl Telemetry {
@@ -72,12 +74,12 @@ impl Telemetry {
         );
         registry.register_collector(Box::new(Current { fleet, certificate }));
         // A series that begins at zero lets `rate` see its first step.
-        for route in METRIC_ROUTES.map(|route| Route { route }) {
+        for route in METRIC_ROUTES.map(|route| RouteLabel { route }) {
             partial.get_or_create_owned(&route);
             refused.get_or_create_owned(&route);
         }
         for route in METRIC_ROUTES.into_iter().chain(OTHER_ROUTES) {
-            durations.get_or_create_owned(&Route { route });
+            durations.get_or_create_owned(&RouteLabel { route });
         }
         telemetry
     }
@@ -95,12 +97,12 @@ impl Telemetry {
         self.requests
             .get_or_create(&RouteAndCode { route, code: response.status().as_u16() })
             .inc();
-        self.durations.get_or_create(&Route { route }).observe(took.as_secs_f64());
-        let troubled: Option<&Family<Route, Counter>> = match response.status() {
+        self.durations.get_or_create(&RouteLabel { route }).observe(took.as_secs_f64());
+        let troubled: Option<&Family<RouteLabel, Counter>> = match response.status() {
             StatusCode::SERVICE_UNAVAILABLE => Some(&self.refused),
             _ => response.headers().contains_key(header::WARNING).then_some(&self.partial),
         };
-        if let Some(counter) = troubled.and_then(|family| family.get(&Route { route })) {
+        if let Some(counter) = troubled.and_then(|family| family.get(&RouteLabel { route })) {
             counter.inc();
         }
     }
@@ -146,9 +148,18 @@ fn gauge<'a>(
     })
 }
 
+fn counter(
+    encoder: &mut DescriptorEncoder<'_>,
+    [name, help]: [&str; 2],
+    count: u64,
+) -> fmt::Result {
+    let mut series = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    series.encode_counter::<RouteLabel, _, u64>(&count, None)
+}
+
 impl Collector for Current {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let FleetReport { items, inventories } = self.fleet.report();
+        let FleetReport { items, inventories, checkpoint } = status::report(&self.fleet.clusters);
         let mut of_members = |name: &str, help: &str, read: fn(&ClusterReport) -> Option<f64>| {
             let running = items.iter().filter(|cluster| cluster.state.is_running());
             let samples = running.filter_map(|it| {
@@ -175,18 +186,23 @@ impl Collector for Current {
             .map(|it| (vec![("inventory", &*it.name)], it.problem.is_none().into()));
         gauge(&mut encoder, ["inventory_up", "Whether an inventory can be read."], readable)?;
 
-        let counters = self.fleet.counters();
-        let entries: f64 = counters.entries.load(Ordering::Relaxed) as f64;
+        let counters = &self.fleet.clusters.shared;
+        let entries: f64 = counters.cache_entries.load(Ordering::Relaxed) as f64;
         gauge(
             &mut encoder,
             ["cache_entries", "Entries in all members' caches."],
             [(vec![], entries)],
         )?;
-        let ledgers =
-            [("members", &counters.memory.members), ("queries", &counters.memory.queries)];
+        let Pools { members, queries, history, last_known } = &counters.memory;
+        let pools = [
+            ("members", members),
+            ("queries", queries),
+            ("history", history),
+            ("last_known", last_known),
+        ];
         let [used, limits] =
-            [|it: &Ledger| it.used(), |it: &Ledger| it.limit].map(|read: fn(&Ledger) -> usize| {
-                ledgers.map(|(name, ledger)| (vec![("for", name)], read(ledger) as f64))
+            [|it: &Pool| it.used(), |it: &Pool| it.limit].map(|read: fn(&Pool) -> usize| {
+                pools.map(|(name, pool)| (vec![("for", name)], read(pool) as f64))
             });
         gauge(&mut encoder, ["memory_used_bytes", "What counts against --memory-limit."], used)?;
         gauge(&mut encoder, ["memory_limit_bytes", "Each part of --memory-limit."], limits)?;
@@ -196,11 +212,24 @@ impl Collector for Current {
             None,
             MetricType::Counter,
         )?;
-        for (result, count) in [("hit", &counters.hits), ("miss", &counters.misses)] {
+        for (result, count) in [("hit", &counters.cache_hits), ("miss", &counters.cache_misses)] {
             let count: u64 = count.load(Ordering::Relaxed);
             lookups
                 .encode_family(&[("result", result)])?
-                .encode_counter::<Route, _, u64>(&count, None)?;
+                .encode_counter::<RouteLabel, _, u64>(&count, None)?;
+        }
+
+        let help: &str = "Answers that held an estimate for a member or a pod that cannot be read.";
+        counter(
+            &mut encoder,
+            ["estimated_answers", help],
+            self.fleet.estimates.load(Ordering::Relaxed),
+        )?;
+        if let Some(CheckpointStatus { problem, written_bytes }) = checkpoint {
+            let help: &str = "Whether the checkpoint can be read and written.";
+            gauge(&mut encoder, ["checkpoint_up", help], [(vec![], problem.is_none().into())])?;
+            let help: &str = "What this replica has written to the checkpoint.";
+            counter(&mut encoder, ["checkpoint_written_bytes", help], written_bytes)?;
         }
 
         let certificate: Arc<CertifiedKey> = self.certificate.borrow().clone();

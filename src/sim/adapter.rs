@@ -2,7 +2,7 @@
 
 use axum::response::Response;
 
-use super::reply::{Asked, status};
+use super::reply::{SimRequest, status};
 
 const SCALED_OBJECT: &str = "scaledobject.keda.sh/name=";
 const KEDA_PREFIX: &str = "rpc error: code = Unknown desc = error when getting metric values";
@@ -44,7 +44,7 @@ impl Adapter {
     /// The error for an external metric, given whether it knows the name and has a matching series.
     pub(super) fn refuse_external(
         self,
-        asked: &Asked,
+        asked: &SimRequest,
         metric: &str,
         is_known: bool,
         has_match: bool,

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::fault::is_metrics_request;
-use super::reply::{Asked, json, status};
-use super::shared::Shared;
+use super::reply::{SimRequest, json, status};
+use super::shared::MemberState;
 use super::world::World;
 use super::{core, exporters, metrics, prometheus};
 use crate::model::protobuf;
@@ -23,11 +23,11 @@ use crate::model::query::{Api, Kind};
 const WHOLE_LIST: &str = "/apis/metrics.k8s.io/v1beta1/pods?";
 const KEPT_REQUESTS: usize = 256;
 
-pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
+pub(super) async fn answer(shared: Arc<MemberState>, request: Parts) -> Response {
     let credentials = request.headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
-    let routed: Option<Arc<Shared>> =
+    let routed: Option<Arc<MemberState>> =
         credentials.and_then(|it| shared.routes.lock().get(it).cloned());
-    let shared: Arc<Shared> = routed.unwrap_or(shared);
+    let shared: Arc<MemberState> = routed.unwrap_or(shared);
     let path: String = percent_decode_str(request.uri.path()).decode_utf8_lossy().into_owned();
     let query: &str = request.uri.query().unwrap_or_default();
     let target: String = format!("{path}?{}", percent_decode_str(query).decode_utf8_lossy());
@@ -50,7 +50,7 @@ pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
         return status(400, "bad selector");
     };
     let accepts_gzip: bool = header(header::ACCEPT_ENCODING).contains("gzip");
-    let asked = Asked {
+    let asked = SimRequest {
         target,
         accept: header(header::ACCEPT).to_owned(),
         selector,
@@ -92,7 +92,7 @@ pub(super) async fn answer(shared: Arc<Shared>, request: Parts) -> Response {
     kept.map(Body::from)
 }
 
-fn note(shared: &Shared, target: &str) {
+fn note(shared: &MemberState, target: &str) {
     shared.requests.fetch_add(1, Ordering::Relaxed);
     shared.metrics_requests.fetch_add(is_metrics_request(target).into(), Ordering::Relaxed);
     let mut log = shared.log.lock();
@@ -102,7 +102,12 @@ fn note(shared: &Shared, target: &str) {
     log.push_back(target.to_owned());
 }
 
-fn route(shared: &Arc<Shared>, world: &World, asked: Asked, segments: &[&str]) -> Response {
+fn route(
+    shared: &Arc<MemberState>,
+    world: &World,
+    asked: SimRequest,
+    segments: &[&str],
+) -> Response {
     let document = |value: Value| json(value.to_string());
     let (api, version, rest): (Option<Api>, &str, &[&str]) = match segments {
         ["version"] => {

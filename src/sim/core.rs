@@ -10,8 +10,8 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::fault::Fault;
-use super::reply::{Asked, json, status, status_json};
-use super::shared::Shared;
+use super::reply::{SimRequest, json, status, status_json};
+use super::shared::MemberState;
 use super::world::{Workload, World};
 use crate::model::query::Kind;
 
@@ -34,7 +34,7 @@ const NODE_STATUS: &str = r#","status":{"capacity":{"cpu":"4","memory":"16Gi"},"
 
 fn object(
     world: &World,
-    asked: &Asked,
+    asked: &SimRequest,
     kind: Kind,
     (namespace, name, workload): (&str, &str, &Workload),
     version: u64,
@@ -63,7 +63,7 @@ fn object(
     )
 }
 
-pub fn list(world: &World, asked: &Asked, kind: Kind, namespace: Option<&str>) -> Response {
+pub fn list(world: &World, asked: &SimRequest, kind: Kind, namespace: Option<&str>) -> Response {
     // A continue token is the list's version and the last namespace and name that were sent.
     let token: Vec<&str> = asked.parameter("continue").split('/').collect();
     let (version, after): (u64, (&str, &str)) = match token[..] {
@@ -98,9 +98,9 @@ pub fn list(world: &World, asked: &Asked, kind: Kind, namespace: Option<&str>) -
 }
 
 pub(super) fn watch(
-    shared: Arc<Shared>,
+    shared: Arc<MemberState>,
     world: &World,
-    asked: Asked,
+    asked: SimRequest,
     kind: Kind,
     namespace: Option<&str>,
 ) -> Response {
@@ -156,7 +156,7 @@ pub(super) fn watch(
 /// `None` if some of them have been forgotten.
 fn events_after(
     world: &World,
-    asked: &Asked,
+    asked: &SimRequest,
     kind: Kind,
     namespace: Option<&str>,
     sent: &mut u64,

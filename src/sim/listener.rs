@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::api;
 use super::fault::{Fault, Reach};
-use super::shared::Shared;
+use super::shared::MemberState;
 use crate::client::tls::{PROVIDER, certified_key};
 use crate::pki::Identity;
 
@@ -41,7 +41,7 @@ fn acceptor(identity: &Identity) -> anyhow::Result<TlsAcceptor> {
 
 /// `identities` are a valid certificate and an expired one.
 pub(super) fn start(
-    shared: Arc<Shared>,
+    shared: Arc<MemberState>,
     identities: &[Identity; 2],
     stop: CancellationToken,
 ) -> anyhow::Result<SocketAddr> {
@@ -90,7 +90,7 @@ pub(super) fn start(
 }
 
 async fn converse(stream: Counted, tls: TlsAcceptor) {
-    let shared: Arc<Shared> = stream.shared.clone();
+    let shared: Arc<MemberState> = stream.shared.clone();
     let Ok(secured) = tls.accept(stream).await else { return };
     let service =
         hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
@@ -105,11 +105,11 @@ async fn converse(stream: Counted, tls: TlsAcceptor) {
 
 struct Counted {
     stream: TcpStream,
-    shared: Arc<Shared>,
+    shared: Arc<MemberState>,
 }
 
 impl Counted {
-    fn new(stream: TcpStream, shared: Arc<Shared>) -> Self {
+    fn new(stream: TcpStream, shared: Arc<MemberState>) -> Self {
         let _ = stream.set_nodelay(true);
         shared.connections.fetch_add(1, Ordering::Relaxed);
         Self { stream, shared }

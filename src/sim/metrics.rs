@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::adapter::Adapter;
-use super::reply::{Asked, json, status};
+use super::reply::{SimRequest, json, status};
 use super::world::{Workload, World};
 use crate::model::labels::Labels;
 use crate::model::protobuf::{self, Append};
@@ -16,7 +16,7 @@ use crate::model::selector::Selector;
 
 const WINDOW_SECONDS: i64 = 15;
 
-type Entry<'a> = (&'a str, &'a str, &'a Workload);
+type UsageEntry<'a> = (&'a str, &'a str, &'a Workload);
 
 fn now() -> Timestamp {
     Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default()
@@ -25,13 +25,13 @@ fn now() -> Timestamp {
 /// The named workload, or else those that the selector matches.
 fn chosen<'a>(
     world: &'a World,
-    asked: &Asked,
+    asked: &SimRequest,
     kind: Kind,
     namespace: Option<&'a str>,
     name: Option<&str>,
-) -> Vec<Entry<'a>> {
+) -> Vec<UsageEntry<'a>> {
     let mut last: Option<(&Labels, bool)> = None;
-    let is_chosen = |(_, own_name, workload): &Entry<'a>| match (name, last) {
+    let is_chosen = |(_, own_name, workload): &UsageEntry<'a>| match (name, last) {
         (Some(name), _) => name == *own_name,
         (None, Some((labels, verdict))) if labels.is_shared_with(&workload.labels) => verdict,
         (None, _) => last.insert((&workload.labels, asked.selector.matches(&workload.labels))).1,
@@ -41,13 +41,13 @@ fn chosen<'a>(
 
 pub fn usage(
     world: &World,
-    asked: &Asked,
+    asked: &SimRequest,
     version: &str,
     kind: Kind,
     namespace: Option<&str>,
     name: Option<&str>,
 ) -> Response {
-    let (entries, time): (Vec<Entry<'_>>, Timestamp) =
+    let (entries, time): (Vec<UsageEntry<'_>>, Timestamp) =
         (chosen(world, asked, kind, namespace, name), now());
     if name.is_some() && entries.is_empty() {
         return status(404, "no such sample");
@@ -79,7 +79,7 @@ fn amounts(workload: &Workload) -> [(&'static str, String); 2] {
     [("cpu", format!("{}n", workload.cpu_nanos)), ("memory", format!("{}Ki", workload.memory_kib))]
 }
 
-fn usage_json(kind: Kind, (namespace, name, workload): Entry<'_>, time: Timestamp) -> Value {
+fn usage_json(kind: Kind, (namespace, name, workload): UsageEntry<'_>, time: Timestamp) -> Value {
     let usage: Value = json!(BTreeMap::from(amounts(workload)));
     let metadata: Value = json!({"name": name, "namespace": namespace, "labels": workload.labels});
     let mut item: Value = json!({"metadata": metadata, "timestamp": time.to_string(), "window": format!("{WINDOW_SECONDS}s")});
@@ -99,7 +99,7 @@ fn usage_json(kind: Kind, (namespace, name, workload): Entry<'_>, time: Timestam
 /// Go writes its empty strings and zeros too, and so does this.
 fn usage_message(
     kind: Kind,
-    (namespace, name, workload): Entry<'_>,
+    (namespace, name, workload): UsageEntry<'_>,
     time: Timestamp,
     out: &mut Vec<u8>,
 ) {
@@ -138,7 +138,7 @@ fn usage_message(
 
 pub fn custom(
     world: &World,
-    asked: &Asked,
+    asked: &SimRequest,
     version: &str,
     [namespace, resource, name, metric]: [&str; 4],
 ) -> Response {
@@ -235,7 +235,7 @@ pub fn custom(
     )
 }
 
-pub fn external(world: &World, asked: &Asked, namespace: &str, metric: &str) -> Response {
+pub fn external(world: &World, asked: &SimRequest, namespace: &str, metric: &str) -> Response {
     let known: Vec<_> = world
         .series
         .iter()

@@ -4,11 +4,11 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::reply::{Asked, status};
+use super::reply::{SimRequest, status};
 use super::world::World;
 use crate::model::query::Kind;
 
-pub fn answer(world: &World, asked: &Asked, endpoint: &str) -> Response {
+pub fn answer(world: &World, asked: &SimRequest, endpoint: &str) -> Response {
     let query: &str = asked.parameter(if endpoint == "series" { "match[]" } else { "query" });
     let only: Option<&str> =
         query.split_once("namespace=\"").and_then(|(_, rest)| rest.split('"').next());

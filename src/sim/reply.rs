@@ -13,7 +13,7 @@ use crate::model::selector::Selector;
 /// Like kube-apiserver, compress only above this size.
 const GZIP_THRESHOLD: usize = 128 << 10;
 
-pub struct Asked {
+pub struct SimRequest {
     /// The decoded path and query.
     pub target: String,
     pub accept: String,
@@ -22,7 +22,7 @@ pub struct Asked {
     pub accepts_gzip: bool,
 }
 
-impl Asked {
+impl SimRequest {
     pub fn parameter(&self, key: &str) -> &str {
         self.parameters.get(key).map_or("", String::as_str)
     }

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::fault::{Fault, Reach};
 use super::world::World;
 
-pub struct Shared {
+pub struct MemberState {
     pub world: RwLock<World>,
     pub fault: watch::Sender<Option<(Fault, Reach)>>,
     /// The paths of the latest requests.
@@ -21,7 +21,7 @@ pub struct Shared {
     pub bytes_sent: AtomicU64,
     pub connections: AtomicU64,
     /// The other clusters behind this address, by `Authorization` header.
-    pub routes: Mutex<HashMap<String, Arc<Shared>>>,
+    pub routes: Mutex<HashMap<String, Arc<MemberState>>>,
     pub round_trip: Duration,
     /// How often the world has been opened for changes.
     pub edits: AtomicU64,

@@ -63,7 +63,7 @@ pub struct SimSeries {
     pub thousandths: i64,
 }
 
-pub(super) struct Event {
+pub(super) struct WorldEvent {
     pub version: u64,
     pub kind: Kind,
     pub change: &'static str,
@@ -89,7 +89,7 @@ pub struct World {
     pub(super) salt: u64,
     /// By kind, namespace and name. Nodes are in the namespace with the empty name.
     pub(super) workloads: [BTreeMap<String, BTreeMap<String, Workload>>; 2],
-    pub(super) events: VecDeque<Event>,
+    pub(super) events: VecDeque<WorldEvent>,
     pub(super) version: watch::Sender<u64>,
     /// A list that began before this version cannot be continued.
     pub(super) compacted_at: u64,
@@ -185,7 +185,7 @@ impl World {
         if self.events.len() == KEPT_EVENTS {
             self.events.pop_front();
         }
-        self.events.push_back(Event {
+        self.events.push_back(WorldEvent {
             version,
             kind,
             change,

@@ -243,7 +243,7 @@ async fn each_source_works_through_an_agent_that_allows_its_proxy() {
     );
     let (member, qps) = (simulate("far", world), format!("{CUSTOM}/namespaces/shop/pods/web/qps"));
     let prometheus = "prometheus: [{service: 'm/p:9090', queries: [{name: qps, query: qps}]}]";
-    for (config, path, allowance) in [
+    for (config, path, allowlist) in [
         ("", format!("{METRICS}/nodes"), "--allow-node-proxy"),
         ("", qps.clone(), "--allow-pod-proxy"),
         (prometheus, qps, "--allow-service-proxy=m/p:9090"),
@@ -265,14 +265,14 @@ async fn each_source_works_through_an_agent_that_allows_its_proxy() {
             )
         };
         let strict = start("");
-        eventually(allowance, (503, true), async || {
+        eventually(allowlist, (503, true), async || {
             let answer = server.get(&path).await;
             (answer.code, answer.text().contains("403"))
         })
         .await;
         drop(strict);
-        let _allowing = start(allowance);
-        eventually(allowance, (200, String::new()), async || {
+        let _allowing = start(allowlist);
+        eventually(allowlist, (200, String::new()), async || {
             let answer = server.get(&path).await;
             (answer.code, answer.warnings())
         })

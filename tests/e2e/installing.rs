@@ -279,9 +279,9 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
     says(status().await, 4, "unknown");
 }
 
-/// Writes the stored objects as the first release's `enable` did, with new Secrets for the pods.
-async fn install_first_release(host: &Cluster, control_plane: &Cluster) {
-    for part in include_str!("../released/227d9fb.yaml").split("---\n# On the ").skip(1) {
+/// Writes the stored objects as an earlier release's `enable` did, with new Secrets for the pods.
+async fn install_release(objects: &str, host: &Cluster, control_plane: &Cluster) {
+    for part in objects.split("---\n# On the ").skip(1) {
         let cluster: &Cluster = if part.starts_with("host") { host } else { control_plane };
         let path: String = cluster.folder.write("object.yaml", part.split_once('\n').unwrap().1);
         let is_created: bool = ["Namespace", "APIService"]
@@ -300,7 +300,7 @@ async fn install_first_release(host: &Cluster, control_plane: &Cluster) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn what_the_first_release_installed_is_upgraded_and_removed() {
+async fn what_earlier_releases_installed_is_upgraded_and_removed() {
     let _turn = real_cluster_turn().await;
     let (host, control_plane) = tokio::join!(Cluster::start(), Cluster::start());
     let _controllers =
@@ -309,8 +309,10 @@ async fn what_the_first_release_installed_is_upgraded_and_removed() {
         "--kubeconfig={} --karmada-kubeconfig={} -n metering",
         host.kubeconfig, control_plane.kubeconfig
     );
-    for is_upgraded in [false, true] {
-        install_first_release(&host, &control_plane).await;
+    let releases =
+        [include_str!("../released/227d9fb.yaml"), include_str!("../released/36c4832.yaml")];
+    for (objects, is_upgraded) in releases.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        install_release(objects, &host, &control_plane).await;
         if is_upgraded {
             let certificate = async || host.admin.get(TLS_SECRET).await.json()["data"].clone();
             let before: Value = certificate().await;
@@ -322,6 +324,11 @@ async fn what_the_first_release_installed_is_upgraded_and_removed() {
                 pod.contains("--accept-agents") && pod.contains(r#""limits":{"memory":"1Gi"}"#),
                 "{pod}"
             );
+            assert!(pod.contains("--checkpoint-namespace=metering"), "{pod}");
+            let metadata = json!({"namespace": "metering", "name": "fleet-metrics-checkpoint"});
+            control_plane
+                .apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}))
+                .await;
             assert_eq!(is_kept_from_members(&control_plane).await, "true");
             assert!(!fleet_metrics(&format!("status {site}")).await.1.contains("may not"));
         }

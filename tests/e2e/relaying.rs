@@ -1,13 +1,13 @@
-//! An agent's end of a link, with the test in the place of a server that it must not trust.
+//! An agent's end of a tunnel, with the test in the place of a server that it must not trust.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use fleet_metrics::agent::allowance::Allowance;
+use fleet_metrics::agent::allowlist::Allowlist;
 use fleet_metrics::agent::relay;
 use fleet_metrics::client::access::Access;
-use fleet_metrics::client::link::Link;
 use fleet_metrics::client::reply::Limits;
+use fleet_metrics::client::tunnel::Tunnel;
 use fleet_metrics::sim::world::Workload;
 use fleet_metrics::sim::{Fault, Reach};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,7 +17,7 @@ use crate::harness::http::Caller;
 use crate::harness::{WEB_HITS, pause, shop, simulate};
 
 /// Also counts the bytes that the agent sends.
-async fn link_to(member: Access, allowance: Allowance) -> (Caller, Arc<AtomicUsize>) {
+async fn link_to(member: Access, allowlist: Allowlist) -> (Caller, Arc<AtomicUsize>) {
     let ((server_end, near), (far, agent_end)) = (tokio::io::duplex(4096), tokio::io::duplex(4096));
     let ((mut from_server, mut to_server), (mut from_agent, mut to_agent)) =
         (tokio::io::split(near), tokio::io::split(far));
@@ -30,10 +30,10 @@ async fn link_to(member: Access, allowance: Allowance) -> (Caller, Arc<AtomicUsi
             let _ = to_server.write_all(&buffer[..length]).await;
         }
     });
-    tokio::spawn(relay::serve(agent_end, tokio::sync::watch::channel(member).1, allowance, drop));
-    let (link, connection) = Link::open(server_end).await.unwrap();
+    tokio::spawn(relay::serve(agent_end, tokio::sync::watch::channel(member).1, allowlist, drop));
+    let (tunnel, connection) = Tunnel::open(server_end).await.unwrap();
     tokio::spawn(connection);
-    (Caller::new(Access::through(link)), sent)
+    (Caller::new(Access::through(tunnel)), sent)
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,9 +41,9 @@ async fn an_agent_with_every_right_still_gives_away_nothing() {
     let _turn = real_cluster_turn().await;
     let member = Cluster::start().await;
     member.put_secret("default", "key", &[("key", b"value")]).await;
-    let allowance =
-        Allowance { allow_node_proxy: true, allow_pod_proxy: true, ..Allowance::default() };
-    let (server, _) = link_to(member.admin.access.clone(), allowance).await;
+    let allowlist =
+        Allowlist { allow_node_proxy: true, allow_pod_proxy: true, ..Allowlist::default() };
+    let (server, _) = link_to(member.admin.access.clone(), allowlist).await;
     for path in [
         "/api/v1/namespaces/default/secrets/key",
         "/api/v1/namespaces/default/pods/../secrets/key",
@@ -67,7 +67,7 @@ async fn replies_are_compressed_and_unread_ones_hold_up_no_other() {
     let mut world = shop("a", 60);
     (0..200).for_each(|pod| world.put_pod("shop", &format!("p{pod}"), Workload::default()));
     let member = simulate("a", world);
-    let (server, sent) = link_to(member.access(), Allowance::default()).await;
+    let (server, sent) = link_to(member.access(), Allowlist::default()).await;
     let size: usize = server.get("/api/v1/pods").await.body.len();
     assert!(sent.load(Ordering::Relaxed) * 10 < size, "{sent:?} of {size}");
 

@@ -5,7 +5,7 @@
 {{- $paths := list }}
 {{- if $hasPods }}{{ $paths = append $paths "workload" }}{{ end }}
 {{- if has $part (list "all" "control-plane") }}
-  {{- $paths = append $paths "access" }}
+  {{- $paths = concat $paths (list "access" "checkpoint") }}
   {{- range .Values.inventory }}{{ $paths = append $paths (print "inventories/" .) }}{{ end }}
   {{- if has "--cluster-api-join" .Values.args }}{{ $paths = append $paths "inventories/cluster-api-join" }}{{ end }}
   {{- if .Values.acceptAgents }}{{ $paths = append $paths "optional/agents" }}{{ end }}
@@ -18,7 +18,7 @@
 {{- end }}
 
 {{- $files := deepCopy .Values.files }}
-{{- $args := list }}
+{{- $args := list (print "--checkpoint-namespace=" $namespace) }}
 {{- if eq $part "host" }}
   {{- $cluster := dict "server" (required "controlPlane.server is needed" .Values.controlPlane.server) "certificate-authority-data" (required "controlPlane.caBundle is needed" .Values.controlPlane.caBundle) }}
   {{- $user := dict "token" (b64dec (required "controlPlane.token is needed" .Values.controlPlane.token)) }}
@@ -74,7 +74,7 @@ spec:
     {{- $pod := $object.spec.template.spec }}
     {{- $container := first $pod.containers }}
     {{- $_ := set $object.spec "replicas" (int $.Values.replicas) }}
-    {{- $_ = set $container "args" (concat (without $container.args "--inventory=karmada") $args $.Values.args) }}
+    {{- $_ = set $container "args" (concat (without $container.args "--inventory=karmada" "--checkpoint-namespace=fleet-metrics") $args $.Values.args) }}
     {{- $_ = set (first $pod.volumes).secret "optional" (empty $tls) }}
     {{- if eq $part "host" }}{{ $_ = set (set $pod "serviceAccountName" "default") "automountServiceAccountToken" false }}{{ end }}
   {{- else if eq $object.kind "APIService" }}

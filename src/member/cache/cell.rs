@@ -1,7 +1,7 @@
 //! A slot with its lock and its task. One task to a slot makes equal fetches share a request.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -9,54 +9,44 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, sleep_until};
 
-use super::gate::{Gate, Pass, Sent};
+use super::circuit_breaker::{CircuitBreaker, Pass, Sent};
 use super::slot::{Due, Slot, Stored};
-use crate::member::budget::Priority;
-use crate::member::context::{Allotment, Context, Settings};
+use crate::member::context::{Context, Settings};
 use crate::member::index::Indexes;
-use crate::member::source::{Fetched, Progress, Sources};
+use crate::member::rate_limiter::Priority;
+use crate::member::source::{FetchProgress, Fetched, Sources};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::readings::Readings;
 use crate::pacing::next_change;
 
-/// What the caches of the whole fleet count together.
-#[derive(Debug, Default)]
-pub struct Counters {
-    pub entries: AtomicUsize,
-    pub hits: AtomicU64,
-    pub misses: AtomicU64,
-    pub memory: Allotment,
-}
-
 /// What the cells of one cache share.
-pub struct Shared {
+pub struct CacheState {
     pub api: Api,
-    pub gate: Gate,
+    pub breaker: CircuitBreaker,
     pub context: Arc<Context>,
     pub indexes: Arc<Indexes>,
     pub sources: Arc<Sources>,
-    pub counters: Arc<Counters>,
 }
 
-pub struct Cell {
+pub struct SlotCell {
     query: Arc<Query>,
-    shared: Arc<Shared>,
+    shared: Arc<CacheState>,
     slot: Mutex<Slot>,
     /// Queries wake only the task, and only the task wakes queries, so they cannot wake each other.
     wanted: Notify,
     changed: Notify,
 }
 
-impl Drop for Cell {
+impl Drop for SlotCell {
     fn drop(&mut self) {
-        self.shared.counters.entries.fetch_sub(1, Ordering::Relaxed);
+        self.shared.context.shared.cache_entries.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-impl Cell {
-    pub fn new(query: Arc<Query>, shared: Arc<Shared>) -> Arc<Self> {
-        shared.counters.entries.fetch_add(1, Ordering::Relaxed);
+impl SlotCell {
+    pub fn new(query: Arc<Query>, shared: Arc<CacheState>) -> Arc<Self> {
+        shared.context.shared.cache_entries.fetch_add(1, Ordering::Relaxed);
         let (slot, wanted, changed) = Default::default();
         Arc::new(Self { query, shared, slot, wanted, changed })
     }
@@ -134,18 +124,18 @@ impl Cell {
 
     /// Passes the gate and then the budget. Returns whether to send.
     async fn wait_for_turn(&self, priority: Priority) -> bool {
-        let gate: &Gate = &self.shared.gate;
+        let breaker: &CircuitBreaker = &self.shared.breaker;
         loop {
             // A wider fetch makes a poor probe: it may fail where every real query works.
-            if gate.is_closed() && !self.slot().is_asked(Instant::now()) {
+            if breaker.is_open() && !self.slot().is_asked(Instant::now()) {
                 self.announce(|slot| _ = slot.stand_down());
                 return false;
             }
-            let pass: Pass = match gate.admit(Instant::now()) {
+            let pass: Pass = match breaker.admit(&self.query, Instant::now()) {
                 Ok(pass) => pass,
                 Err((cause, _)) => {
                     self.announce(|slot| slot.hold(cause));
-                    gate.wait_for_pass().await
+                    breaker.wait_for_pass(&self.query).await
                 }
             };
             if self.shared.sources.current(self.shared.api).is_some_and(|it| it.shares_requests()) {
@@ -154,14 +144,14 @@ impl Cell {
             self.slot().queue();
             tokio::select! {
                 biased;
-                () = gate.until_void(pass) => {}
-                () = self.shared.context.budget.take_for(self.query.party(), priority) => return true,
+                () = breaker.until_void(pass) => {}
+                () = self.shared.context.rate_limiter.take_for(self.query.party(), priority) => return true,
             }
         }
     }
 
     async fn fetch(&self) {
-        let Shared { api, gate, context, sources, .. } = &*self.shared;
+        let CacheState { api, breaker, context, sources, .. } = &*self.shared;
         let sent_at = Instant::now();
         let (is_asked, has_failed, patience): (bool, bool, Duration) = {
             let mut slot = self.slot();
@@ -169,15 +159,16 @@ impl Cell {
             (slot.is_asked(sent_at), slot.has_failed(), slot.patience(self.settings()))
         };
         let report = |failure: Option<&Failure>| {
-            let sent = Sent { at: sent_at, is_witness: is_asked && !has_failed };
-            gate.record(sent, failure, Instant::now());
+            let sent =
+                Sent { query: &self.query, at: sent_at, is_witness: is_asked && !has_failed };
+            breaker.record(sent, failure, Instant::now());
             match failure {
                 None => context.health.answered(sent_at, true),
                 Some(cause) if is_asked => context.health.fail(api.group(), cause),
                 Some(cause) => tracing::debug!(%cause, "a wider fetch failed"),
             }
         };
-        let (source, progress) = (sources.current(*api), Progress::new(sent_at));
+        let (source, progress) = (sources.current(*api), FetchProgress::new(sent_at));
         let mut fetching = match &source {
             Some(source) => source.fetch(&self.query, &progress),
             None => Box::pin(std::future::ready(Ok(None))),
@@ -198,13 +189,13 @@ impl Cell {
         self.announce(|slot| {
             slot.finish(result, sent_at, Instant::now(), self.settings());
             if source.as_ref().is_some_and(|source| source.shares_requests()) {
-                slot.forget_rhythm();
+                slot.stop_prefetching();
             }
         });
     }
 
     /// A list of a whole cluster may take as long as the member keeps sending.
-    async fn until_overdue(&self, progress: &Progress, sent_at: Instant, patience: Duration) {
+    async fn until_overdue(&self, progress: &FetchProgress, sent_at: Instant, patience: Duration) {
         while let Some(heard_at) = progress.silent_since() {
             let since: Instant = if self.query.is_whole_cluster() { heard_at } else { sent_at };
             if Instant::now() >= since + patience {
@@ -225,7 +216,7 @@ impl Cell {
             None if readings.is_empty() => return None,
             None => false,
         };
-        readings.charge = self.shared.context.account.hold(readings.weight());
+        readings.reservation = self.shared.context.quota.reserve(readings.weight());
         Some(Stored { readings: Arc::new(readings), sent_at, is_labelled })
     }
 }

@@ -9,20 +9,20 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use tokio::time::Instant;
 
-use super::cell::{Cell, Shared};
+use super::cell::{CacheState, SlotCell};
 use super::slot::{Fresh, Need, Phase, Slot, Stored};
-use super::tuning::{PATIENCE_PER_POD, WIDER_WAIT_DIVISOR};
+use super::tuning::{BATCH_WAIT_DIVISOR, PATIENCE_PER_POD};
 use crate::member::context::Settings;
-use crate::member::evidence::{Denial, Memory, Outcome, View};
 use crate::member::index::Index;
+use crate::member::outcome::{Denial, Earlier, Outcome, Samples};
 use crate::model::failure::Failure;
 use crate::model::query::{Pick, Query};
-use crate::model::readings::{Gap, Readings};
+use crate::model::readings::{MissingSample, Readings};
 use crate::pacing::next_change;
 
 /// A slot whose query contains the one that is asked.
-pub struct Wider {
-    pub cell: Arc<Cell>,
+pub struct Batch {
+    pub cell: Arc<SlotCell>,
     /// Whether fetching it is cheaper than fetching its parts.
     pub pays: bool,
     /// The objects that it holds, if it is a list of a whole cluster.
@@ -30,18 +30,18 @@ pub struct Wider {
 }
 
 pub struct Lookup<'a> {
-    pub shared: &'a Shared,
+    pub shared: &'a CacheState,
     pub query: &'a Query,
     pub arrived: Instant,
     /// The query's own slot, which need not exist while a wider one serves it.
-    pub own: Option<Arc<Cell>>,
+    pub own: Option<Arc<SlotCell>>,
     /// The widest first.
-    pub wider: Vec<Wider>,
+    pub batches: Vec<Batch>,
 }
 
 /// What the wider slots can do for a query.
 enum Prospect {
-    Serving(View),
+    Serving(Samples),
     Coming,
     Nothing,
 }
@@ -65,23 +65,28 @@ impl Lookup<'_> {
     }
 
     /// Waits for a fetch. `cluster_size` counts the pods if all of them are asked for.
-    pub async fn wait(&self, own: &Arc<Cell>, cluster_size: usize, deadline: Instant) -> Outcome {
+    pub async fn wait(
+        &self,
+        own: &Arc<SlotCell>,
+        cluster_size: usize,
+        deadline: Instant,
+    ) -> Result<Outcome, Failure> {
         let patience: Duration = self.patience(cluster_size);
-        let wider_until: Instant =
-            self.arrived + (deadline - self.arrived).min(patience) / WIDER_WAIT_DIVISOR;
+        let batch_until: Instant =
+            self.arrived + (deadline - self.arrived).min(patience) / BATCH_WAIT_DIVISOR;
         let mut until: Instant = deadline.min(self.arrived + patience);
         // This never changes. One that followed the clock would be news at every look.
         let last_moment: Instant = if self.query.is_whole_cluster() { deadline } else { until };
         let need = Need { arrived: self.arrived, until: last_moment, patience };
         let mut is_sent: bool = false;
         loop {
-            let cells = self.wider.iter().map(|wider| &wider.cell).chain([own]);
-            let changes = cells.map(|cell| cell.changed()).chain([self.shared.gate.changed()]);
+            let cells = self.batches.iter().map(|batch| &batch.cell).chain([own]);
+            let changes = cells.map(|cell| cell.changed()).chain([self.shared.breaker.changed()]);
             let changes = select_all(changes.map(Box::pin));
             let now = Instant::now();
             let wake_at: Instant = match self.step() {
-                Ok(outcome) => return outcome,
-                Err(Prospect::Coming) if now < wider_until => wider_until,
+                Ok(outcome) => return Ok(outcome),
+                Err(Prospect::Coming) if now < batch_until => batch_until,
                 Err(_) => {
                     let was_sent: bool = is_sent;
                     is_sent = *own.slot().phase() == Phase::Sent;
@@ -91,11 +96,11 @@ impl Lookup<'_> {
                     }
                     own.update(|slot| slot.note_ask(self.arrived) | slot.request(need));
                     if let Some(failure) = self.known_failure(own, now, now < until) {
-                        return Outcome::Failed(failure);
+                        return Err(failure);
                     }
                     if now >= until {
-                        let cause = if is_sent { Failure::Timeout } else { Failure::OverBudget };
-                        return Outcome::Failed(cause);
+                        let cause = if is_sent { Failure::Timeout } else { Failure::RateLimited };
+                        return Err(cause);
                     }
                     until
                 }
@@ -105,17 +110,19 @@ impl Lookup<'_> {
     }
 
     /// Why waiting any longer is of no use.
-    fn known_failure(&self, own: &Cell, now: Instant, has_time: bool) -> Option<Failure> {
-        let (gate, slot) = (&self.shared.gate, own.slot());
-        let may_open: bool = has_time && matches!(slot.phase(), Phase::Held(_)) && gate.may_open();
+    fn known_failure(&self, own: &SlotCell, now: Instant, has_time: bool) -> Option<Failure> {
+        let (breaker, slot) = (&self.shared.breaker, own.slot());
+        let may_close: bool =
+            has_time && matches!(slot.phase(), Phase::Held(_)) && breaker.may_close();
         // A probe of an API that hangs is sent, but not waited for.
-        let hang = || gate.outage(now).filter(|cause| *cause == Failure::Timeout);
-        slot.failure(self.arrived).filter(|_| !may_open).or_else(hang)
+        let hang =
+            || breaker.outage(Some(self.query), now).filter(|cause| *cause == Failure::Timeout);
+        slot.failure(self.arrived).filter(|_| !may_close).or_else(hang)
     }
 
     /// The newest fresh answer, or else what can be hoped for from the wider slots.
     fn step(&self) -> Result<Outcome, Prospect> {
-        let prospect: Prospect = self.consult_wider();
+        let prospect: Prospect = self.consult_batches();
         let own_answer = self.own.as_ref().and_then(|own| {
             own.update(|slot| match &prospect {
                 Prospect::Serving(view) => {
@@ -134,17 +141,17 @@ impl Lookup<'_> {
         });
         match (own_answer, prospect) {
             (Some(Some(stored)), _) => Ok(Outcome::Fresh(self.view(&stored, false))),
-            (Some(None), _) => Ok(Outcome::NoSeries),
+            (Some(None), _) => Ok(Outcome::NoSeries(self.earlier())),
             (None, Prospect::Serving(view)) => Ok(Outcome::Fresh(view)),
             (None, prospect) => Err(prospect),
         }
     }
 
     /// Finds a wider slot that serves the query, and keeps the widest useful one that pays warm.
-    fn consult_wider(&self) -> Prospect {
+    fn consult_batches(&self) -> Prospect {
         let mut prospect = Prospect::Nothing;
-        let mut needs_warming: bool = !self.wider.is_empty() && !self.shared.gate.is_closed();
-        for Wider { cell, pays, cluster_size } in &self.wider {
+        let mut needs_warming: bool = !self.batches.is_empty() && !self.shared.breaker.is_open();
+        for Batch { cell, pays, cluster_size } in &self.batches {
             let (fresh, is_promising): (Option<Stored>, bool) = {
                 let mut slot = cell.slot();
                 let max_age: Duration = self.settings().max_age;
@@ -161,7 +168,7 @@ impl Lookup<'_> {
                     None => (None, slot.is_promising()),
                 }
             };
-            let view: Option<View> = fresh.as_ref().and_then(|stored| self.whole_view(stored));
+            let view: Option<Samples> = fresh.as_ref().and_then(|stored| self.whole_view(stored));
             let is_useful: bool = is_promising || view.is_some();
             if *pays && needs_warming {
                 let patience: Duration = self.patience(*cluster_size);
@@ -186,55 +193,59 @@ impl Lookup<'_> {
     }
 
     /// What is left of earlier answers. Readings that are usable and whole come first.
-    pub fn memory(&self) -> Memory {
-        let stored = |cell: &Cell| cell.slot().stored().cloned();
+    pub fn earlier(&self) -> Earlier {
+        let stored = |cell: &SlotCell| cell.slot().stored().cloned();
         let own = self.own.as_deref().and_then(stored).map(|it| (self.view(&it, false), true));
-        let wider = self.wider.iter().filter_map(|wider| stored(&wider.cell)).filter_map(|it| {
-            let view: View = self.view(&it, true);
-            let is_whole: bool = self.is_whole(&it, &view);
-            (!view.rows.is_empty()).then_some((view, is_whole))
-        });
-        let best = wider.chain(own).max_by_key(|(view, is_whole)| {
+        let batches =
+            self.batches.iter().filter_map(|batch| stored(&batch.cell)).filter_map(|it| {
+                let view: Samples = self.view(&it, true);
+                let is_whole: bool = self.is_whole(&it, &view);
+                (!view.rows.is_empty()).then_some((view, is_whole))
+            });
+        let best = batches.chain(own).max_by_key(|(view, is_whole)| {
             (view.sent_at.elapsed() <= self.settings().max_stale, *is_whole, view.sent_at)
         });
         let denial = self.own.as_ref().and_then(|own| denial(self.shared, &own.slot()));
-        Memory { last: best.map(|(view, _)| view), denial }
+        Earlier { last: best.map(|(view, _)| view), denial }
     }
 
     /// The part of a wider slot's readings that answers the query, if nothing is lacking there.
-    fn whole_view(&self, stored: &Stored) -> Option<View> {
+    fn whole_view(&self, stored: &Stored) -> Option<Samples> {
         Some(self.view(stored, true)).filter(|view| self.is_whole(stored, view))
     }
 
-    fn is_whole(&self, stored: &Stored, view: &View) -> bool {
+    fn is_whole(&self, stored: &Stored, view: &Samples) -> bool {
         let rows = view.rows.iter().map(|row| view.readings.key_at(self.query, *row));
-        let gaps = view.gaps.iter().map(|gap| (gap.namespace.as_str(), gap.name.as_str()));
+        let missing = view.missing.iter().map(|gap| (&*gap.namespace, &*gap.name));
         (stored.is_labelled || !matches!(self.query.pick, Pick::Matching(_)))
-            && self.index().is_some_and(|index| index.is_covered_by(self.query, rows.chain(gaps)))
+            && self
+                .index()
+                .is_some_and(|index| index.is_covered_by(self.query, rows.chain(missing)))
     }
 
-    fn view(&self, stored: &Stored, is_wider: bool) -> View {
+    fn view(&self, stored: &Stored, is_batch: bool) -> Samples {
         let (query, readings): (&Query, &Readings) = (self.query, &stored.readings);
         // The member has applied the selector of a query that it was sent.
-        let is_applied: bool = !is_wider && matches!(query.pick, Pick::Matching(_));
+        let is_applied: bool = !is_batch && matches!(query.pick, Pick::Matching(_));
         let mut rows: Vec<u32> =
             readings.select(query, if is_applied { &Pick::All } else { &query.pick });
-        let is_asked_for = |gap: &&Gap| {
-            !is_wider
-                || query.namespace.as_ref().is_none_or(|asked| *asked == gap.namespace)
+        let is_asked_for = |gap: &&MissingSample| {
+            !is_batch
+                || query.namespace.as_ref().is_none_or(|asked| **asked == *gap.namespace)
                     && query.pick.admits(&gap.name, &gap.labels)
         };
-        let mut gaps: Vec<&Gap> = readings.gaps.iter().filter(is_asked_for).collect();
+        let mut missing: Vec<&MissingSample> =
+            readings.missing.iter().filter(is_asked_for).collect();
         if let Some(index) = self.index() {
             index.drop_deleted(&mut rows, stored.sent_at, |row| readings.key_at(query, *row));
-            index.drop_deleted(&mut gaps, stored.sent_at, |&gap| (&gap.namespace, &gap.name));
+            index.drop_deleted(&mut missing, stored.sent_at, |&gap| (&gap.namespace, &gap.name));
         }
-        let gaps: Vec<Gap> = gaps.into_iter().cloned().collect();
-        View { readings: stored.readings.clone(), rows, gaps, sent_at: stored.sent_at }
+        let missing: Vec<MissingSample> = missing.into_iter().cloned().collect();
+        Samples { readings: stored.readings.clone(), rows, missing, sent_at: stored.sent_at }
     }
 }
 
-pub fn denial(shared: &Shared, slot: &Slot) -> Option<Denial> {
+pub fn denial(shared: &CacheState, slot: &Slot) -> Option<Denial> {
     let denied = slot.denied()?;
     let source = shared.sources.current(shared.api);
     let is_credible: bool = source.is_none_or(|it| it.has_offered_metrics_since(denied.since));

@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::rhythm::Rhythm;
+use super::prefetch::Prefetch;
 use super::tuning::{
-    DEMAND_MEMORY, FAILURE_MEMORY, LONGEST_PERIOD, LONGEST_WIDENING_PAUSE, PROBE_INTERVAL,
+    DEMAND_MEMORY, FAILURE_MEMORY, LONGEST_BATCH_PAUSE, LONGEST_PERIOD, PROBE_INTERVAL,
     SHORTEST_REFRESH,
 };
-use crate::member::budget::Priority;
 use crate::member::context::Settings;
+use crate::member::rate_limiter::Priority;
 use crate::model::failure::Failure;
 use crate::model::readings::Readings;
 use crate::pacing::{backoff, jittered};
@@ -34,7 +34,7 @@ pub enum Phase {
     Planned,
     /// Waiting for the member's budget.
     Queued,
-    /// Waiting at the closed gate.
+    /// Waiting at the closed breaker.
     Held(Failure),
     Sent,
     /// Sent, and unanswered for so long that queries no longer wait.
@@ -104,7 +104,7 @@ pub struct Slot {
     denied: Option<Denied>,
     ending: Option<Ending>,
     need: Option<Need>,
-    rhythm: Option<Rhythm>,
+    prefetch: Option<Prefetch>,
     /// When a caller last asked for exactly this query, and when it last stood in for any.
     asked_at: Option<Instant>,
     used_at: Option<Instant>,
@@ -193,7 +193,7 @@ impl Slot {
     /// Notes an ask that it serves, so that the next one finds fresh readings.
     pub fn note_use(&mut self, now: Instant) -> bool {
         self.used_at = self.used_at.max(Some(now));
-        self.rhythm.get_or_insert(Rhythm::new(now)).record(now)
+        self.prefetch.get_or_insert(Prefetch::new(now)).record(now)
     }
 
     pub fn request(&mut self, need: Need) -> bool {
@@ -211,12 +211,12 @@ impl Slot {
     /// Plans no more fetches, until it is asked for again.
     pub fn stand_down(&mut self) -> bool {
         self.asked_at = None;
-        self.need.take().is_some() | self.rhythm.take().is_some()
+        self.need.take().is_some() | self.prefetch.take().is_some()
     }
 
     /// Plans no fetch ahead of the next ask.
-    pub fn forget_rhythm(&mut self) {
-        self.rhythm = None;
+    pub fn stop_prefetching(&mut self) {
+        self.prefetch = None;
     }
 
     /// Frees its readings if a wider slot has some that were sent for later, at `sent_at`.
@@ -237,7 +237,7 @@ impl Slot {
         self.stored.take_if(|it| it.sent_at.elapsed() > usable && (unused > idle || is_denied));
         // Most slots of a cold start have since been replaced by a wider one, and know nothing.
         let remembers: bool =
-            self.rhythm.is_some() || self.denied.is_some() || !self.is_promising();
+            self.prefetch.is_some() || self.denied.is_some() || !self.is_promising();
         self.phase != Phase::Idle
             || self.stored.is_some()
             || remembers && unused <= LONGEST_PERIOD.max(usable)
@@ -257,7 +257,7 @@ impl Slot {
         }
         // After a failure only an ask brings a new request, so a failing member gets no extra load.
         let end: &Ending = self.ending.as_ref().filter(|end| end.failure.is_none())?;
-        let (expected, until) = self.rhythm?.forecast()?;
+        let (expected, until) = self.prefetch?.forecast()?;
         // The middle of the time in which the readings will be usable, so that the ask may come
         // as much early as late.
         let ahead: Instant = expected.checked_sub((settings.max_age + end.took) / 2).unwrap_or(now);
@@ -332,7 +332,7 @@ impl Slot {
         ending.rest_until = match misses {
             // The spread keeps slots that began together from staying in step.
             0 => ending.refresh_at(settings) - jittered(settings.max_age, 0.0, 0.05),
-            _ => now + backoff(misses.saturating_add(3), LONGEST_WIDENING_PAUSE),
+            _ => now + backoff(misses.saturating_add(3), LONGEST_BATCH_PAUSE),
         };
         (self.ending, self.phase) = (Some(ending), Phase::Planned);
     }
@@ -350,13 +350,14 @@ impl Ending {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::readings::Gap;
+    use crate::model::readings::MissingSample;
 
     const SECOND: Duration = Duration::from_secs(1);
     const SETTINGS: Settings = Settings::USUAL;
 
     fn some(sent_at: Instant) -> Result<Option<Stored>, Failure> {
-        let readings = Arc::new(Readings { gaps: vec![Gap::default()], ..Default::default() });
+        let readings =
+            Arc::new(Readings { missing: vec![MissingSample::default()], ..Default::default() });
         Ok(Some(Stored { readings, sent_at, is_labelled: true }))
     }
 

@@ -22,16 +22,16 @@ pub const REQUEST_PRICE: usize = 10;
 /// Its price while queries are queueing for the member's budget, when a request costs an answer.
 pub const SCARCE_REQUEST_PRICE: usize = 1_000;
 /// A query waits this fraction of `--member-timeout` for a wider fetch, and then sends its own.
-pub const WIDER_WAIT_DIVISOR: u32 = 8;
+pub const BATCH_WAIT_DIVISOR: u32 = 8;
 /// A wider fetch that brings nothing is tried ever less often, down to this.
-pub const LONGEST_WIDENING_PAUSE: Duration = Duration::from_secs(60);
+pub const LONGEST_BATCH_PAUSE: Duration = Duration::from_secs(60);
 
 // Failures.
 
 /// A failing query, or an API that is down as a whole, gets one request in this time.
 pub const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// This many queries failing in a row mean that the API is down. One or two may be broken alone.
-pub const STRIKES: u32 = 3;
+pub const FAILURE_THRESHOLD: u32 = 3;
 /// How long a failure is believed without fresh evidence. It outlasts one hung request.
 pub const FAILURE_MEMORY: Duration = Duration::from_secs(20);
 /// The time that a member may take for each pod before a list of all of them begins to arrive.

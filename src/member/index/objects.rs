@@ -9,9 +9,12 @@ use crate::model::labels::Labels;
 use crate::model::query::Pick;
 use crate::model::selector::Selector;
 
+/// What an object takes in a namespace's table, with the room that such a table keeps free.
+const OBJECT_BYTES: isize = 40;
+
 /// The objects of one namespace that have the same labels.
 #[derive(Debug)]
-struct Group {
+struct LabelGroup {
     count: usize,
     /// The sum of their names' digests.
     names: u64,
@@ -32,9 +35,15 @@ pub(super) fn digest(name: &str) -> Digest {
 struct Namespace {
     objects: HashMap<Digest, Arc<Labels>>,
     /// By each distinct label set.
-    groups: HashMap<Labels, Group>,
+    groups: HashMap<Labels, LabelGroup>,
     /// The sum of its objects' marks.
     marks: u64,
+}
+
+impl LabelGroup {
+    fn weight(&self) -> isize {
+        (2 * size_of::<(Labels, Self)>() + self.labels.weight()) as isize
+    }
 }
 
 impl Namespace {
@@ -46,17 +55,19 @@ impl Namespace {
         }
     }
 
-    fn matching<'a>(&'a self, selector: &'a Selector) -> impl Iterator<Item = &'a Group> {
+    fn matching<'a>(&'a self, selector: &'a Selector) -> impl Iterator<Item = &'a LabelGroup> {
         self.groups.iter().filter(|(labels, _)| selector.matches(labels)).map(|(_, group)| group)
     }
 
-    fn release(&mut self, name: Digest, labels: &Labels) {
+    /// Returns the bytes that this frees.
+    fn release(&mut self, name: Digest, labels: &Labels) -> isize {
         match self.groups.get_mut(labels) {
             Some(group) if group.count > 1 => {
                 group.count -= 1;
                 group.names = group.names.wrapping_sub(name);
+                OBJECT_BYTES
             }
-            _ => drop(self.groups.remove(labels)),
+            _ => OBJECT_BYTES + self.groups.remove(labels).map_or(0, |group| group.weight()),
         }
     }
 }
@@ -66,14 +77,14 @@ fn mark(name: &str, uid: &str) -> u64 {
     foldhash::quality::FixedState::default().hash_one((name, uid))
 }
 
-/// Objects by namespace and name. Nodes live in the namespace with the empty name.
+/// ObjectIndex by namespace and name. Nodes live in the namespace with the empty name.
 #[derive(Debug, Default)]
-pub struct Objects {
+pub struct ObjectIndex {
     namespaces: HashMap<Box<str>, Namespace>,
     total: usize,
 }
 
-impl Objects {
+impl ObjectIndex {
     pub(super) fn count(&self, namespace: Option<&str>, pick: &Pick) -> usize {
         match namespace {
             Some(name) => self.namespaces.get(name).map_or(0, |space| space.count(pick)),
@@ -81,28 +92,32 @@ impl Objects {
         }
     }
 
-    pub fn insert(&mut self, namespace: &str, name: &str, uid: &str, labels: Labels) {
+    /// Returns by how many bytes it grew.
+    pub fn insert(&mut self, namespace: &str, name: &str, uid: &str, labels: Labels) -> isize {
         let space: &mut Namespace = match self.namespaces.get_mut(namespace) {
             Some(space) => space,
             None => self.namespaces.entry(namespace.into()).or_default(),
         };
-        let new = |labels: &Labels| Group { count: 0, names: 0, labels: Arc::new(labels.clone()) };
-        let group: &mut Group = space.groups.entry(labels).or_insert_with_key(new);
+        let new =
+            |labels: &Labels| LabelGroup { count: 0, names: 0, labels: Arc::new(labels.clone()) };
+        let group: &mut LabelGroup = space.groups.entry(labels).or_insert_with_key(new);
         let key: Digest = digest(name);
         (group.count, group.names) = (group.count + 1, group.names.wrapping_add(key));
+        let added: isize = OBJECT_BYTES + if group.count == 1 { group.weight() } else { 0 };
         match space.objects.insert(key, group.labels.clone()) {
-            Some(old) => space.release(key, &old),
+            Some(old) => added - space.release(key, &old),
             None => {
                 space.marks = space.marks.wrapping_add(mark(name, uid));
                 self.total += 1;
+                added
             }
         }
     }
 
-    pub(super) fn remove(&mut self, namespace: &str, name: &str, uid: &str) {
-        let Some(space) = self.namespaces.get_mut(namespace) else { return };
-        let Some(labels) = space.objects.remove(&digest(name)) else { return };
-        space.release(digest(name), &labels);
+    pub(super) fn remove(&mut self, namespace: &str, name: &str, uid: &str) -> isize {
+        let Some(space) = self.namespaces.get_mut(namespace) else { return 0 };
+        let Some(labels) = space.objects.remove(&digest(name)) else { return 0 };
+        let freed: isize = space.release(digest(name), &labels);
         space.marks = space.marks.wrapping_sub(mark(name, uid));
         self.total -= 1;
         if space.objects.is_empty() {
@@ -111,6 +126,7 @@ impl Objects {
             space.objects.shrink_to_fit();
             space.groups.shrink_to_fit();
         }
+        -freed
     }
 
     pub(super) fn take_namespace(&mut self, namespace: &str) {
@@ -123,6 +139,10 @@ impl Objects {
 
     pub(super) fn total(&self) -> usize {
         self.total
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.namespaces.keys().map(Box::as_ref)
     }
 
     pub(super) fn has_namespace(&self, namespace: &str) -> bool {

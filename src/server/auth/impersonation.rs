@@ -11,9 +11,9 @@ use crate::server::status::ApiError;
 const GROUP: &str = "authentication.k8s.io";
 
 /// The user to act as, and everything that the caller must be allowed to impersonate.
-type Request = (Arc<User>, Vec<Target>);
+type Impersonation = (Arc<User>, Vec<Target>);
 
-pub fn requested(headers: &HeaderMap) -> Result<Option<Request>, ApiError> {
+pub fn requested(headers: &HeaderMap) -> Result<Option<Impersonation>, ApiError> {
     if !headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
         return Ok(None);
     }

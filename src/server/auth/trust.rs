@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::client::Client;
 use crate::client::tls::{PROVIDER, roots};
-use crate::mirror::{Mirror, Selection};
+use crate::informer::{Informer, Selection};
 use crate::reload;
 
 const NAMESPACE: &str = "kube-system";
@@ -22,7 +22,7 @@ const CONFIG_MAP: &str = "extension-apiserver-authentication";
 /// How long the start waits for a control plane that does not answer.
 const LONGEST_LOOKUP: Duration = Duration::from_secs(30);
 
-type Data = BTreeMap<String, String>;
+type TrustData = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct Trust {
@@ -82,9 +82,9 @@ pub async fn follow(
     let selection =
         Selection::all(&control_plane.typed(), "v1", "ConfigMap").named(NAMESPACE, CONFIG_MAP);
     let reduce =
-        |object: DynamicObject| Data::deserialize(&object.data["data"]).unwrap_or_default();
-    let config_map: Option<Mirror<Data>> =
-        needs_lookup.then(|| Mirror::start(selection, changed.clone(), reduce));
+        |object: DynamicObject| TrustData::deserialize(&object.data["data"]).unwrap_or_default();
+    let config_map: Option<Informer<TrustData>> =
+        needs_lookup.then(|| Informer::start(selection, changed.clone(), reduce));
     if let Some(config_map) = &config_map
         && let Err(error) = first_lookup(config_map, &changed).await
     {
@@ -94,7 +94,7 @@ pub async fn follow(
         tracing::warn!("{error:#}");
     }
     let build = move |from_files: &FromFiles| {
-        let data: Option<Data> =
+        let data: Option<TrustData> =
             config_map.as_ref().and_then(|mirror| mirror.read().objects.values().next().cloned());
         Arc::new(combine(&settings, from_files.clone(), &data.unwrap_or_default()))
     };
@@ -111,7 +111,7 @@ pub async fn follow(
     Ok(receiver)
 }
 
-async fn first_lookup(config_map: &Mirror<Data>, changed: &Notify) -> anyhow::Result<()> {
+async fn first_lookup(config_map: &Informer<TrustData>, changed: &Notify) -> anyhow::Result<()> {
     let deadline = tokio::time::Instant::now() + LONGEST_LOOKUP;
     loop {
         let is_late: bool = tokio::time::timeout_at(deadline, changed.notified()).await.is_err();
@@ -136,7 +136,7 @@ pub(super) fn authority(pem: &[u8]) -> anyhow::Result<Arc<dyn ClientCertVerifier
 }
 
 /// A part of the ConfigMap that cannot be read trusts nobody.
-fn combine(settings: &TrustSettings, [clients, proxy]: FromFiles, data: &Data) -> Trust {
+fn combine(settings: &TrustSettings, [clients, proxy]: FromFiles, data: &TrustData) -> Trust {
     let complain =
         |error: &anyhow::Error| tracing::warn!("ConfigMap {NAMESPACE}/{CONFIG_MAP}: {error:#}");
     let published = |key: &str| data.get(key).filter(|value| !value.trim().is_empty());

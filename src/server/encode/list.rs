@@ -46,7 +46,7 @@ pub fn single(items: &impl Items, kind: &str, encoding: Encoding) -> Response {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum Writing {
     Head,
     /// A protobuf body states its length first, so a long list is measured before it is written.
     Measuring {
@@ -60,7 +60,7 @@ enum Stage {
 pub struct ListWriter<T> {
     pub items: T,
     pub encoding: Encoding,
-    stage: Stage,
+    stage: Writing,
 }
 
 /// An empty `ListMeta`, as field 1.
@@ -68,22 +68,22 @@ const PROTOBUF_LIST_META: [u8; 2] = [1 << 3 | 2, 0];
 
 impl<T: Items> ListWriter<T> {
     pub fn new(items: T, encoding: Encoding) -> Self {
-        Self { items, encoding, stage: Stage::Head }
+        Self { items, encoding, stage: Writing::Head }
     }
 
     /// Does about `budget` bytes' worth of work, and returns whether the list is complete.
     pub fn write_some(&mut self, out: &mut Vec<u8>, budget: usize) -> bool {
         let count: usize = self.items.count();
-        while out.len() < budget && self.stage != Stage::Done {
+        while out.len() < budget && self.stage != Writing::Done {
             self.stage = match self.stage {
-                Stage::Head if self.encoding == Encoding::Protobuf => {
-                    Stage::Measuring { next: 0, length: PROTOBUF_LIST_META.len() }
+                Writing::Head if self.encoding == Encoding::Protobuf => {
+                    Writing::Measuring { next: 0, length: PROTOBUF_LIST_META.len() }
                 }
-                Stage::Head => {
+                Writing::Head => {
                     self.write_text_head(out);
-                    Stage::Item(0)
+                    Writing::Item(0)
                 }
-                Stage::Measuring { next: first, length } => {
+                Writing::Measuring { next: first, length } => {
                     let mut next: usize = first;
                     while next < count && out.len() < budget {
                         self.write_item(next, out);
@@ -94,26 +94,26 @@ impl<T: Items> ListWriter<T> {
                     let is_whole: bool = first == 0 && next == count;
                     out.truncate(if is_whole { out.len() } else { 0 });
                     if next < count {
-                        self.stage = Stage::Measuring { next, length };
+                        self.stage = Writing::Measuring { next, length };
                         return false;
                     }
                     let mut head: Vec<u8> = Vec::with_capacity(96);
                     head.envelope_head(self.items.api_version(), self.items.kind(), length);
                     head.extend(PROTOBUF_LIST_META);
                     out.splice(..0, head);
-                    if is_whole { Stage::Done } else { Stage::Item(0) }
+                    if is_whole { Writing::Done } else { Writing::Item(0) }
                 }
-                Stage::Item(position) if position < count => {
+                Writing::Item(position) if position < count => {
                     self.write_item(position, out);
-                    Stage::Item(position + 1)
+                    Writing::Item(position + 1)
                 }
-                Stage::Item(_) | Stage::Done => {
+                Writing::Item(_) | Writing::Done => {
                     out.raw(if self.encoding == Encoding::Json { "]}\n" } else { "" });
-                    Stage::Done
+                    Writing::Done
                 }
             };
         }
-        self.stage == Stage::Done
+        self.stage == Writing::Done
     }
 
     fn write_text_head(&self, out: &mut Vec<u8>) {

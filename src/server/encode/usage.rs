@@ -2,10 +2,10 @@
 
 use super::json::{AppendJson, Repeated};
 use super::list::Items;
-use crate::fleet::UsageList;
 use crate::model::duration::GoDuration;
 use crate::model::protobuf::Append;
 use crate::model::query::Kind;
+use crate::query::merge::usage::UsageList;
 
 pub const CLUSTER_ANNOTATION: &str = "resource.karmada.io/query-from-cluster";
 

@@ -11,15 +11,15 @@ use tokio::time::{sleep, timeout};
 
 use super::asking::Handled;
 use crate::agent::protocol::{
-    LONGEST_LINK, PROTOCOL, REPLICAS_HEADER, REPLICAS_PATH, is_replica_name, replicas_in,
+    LONGEST_TUNNEL, PROTOCOL, REPLICAS_HEADER, REPLICAS_PATH, is_replica_name, replicas_in,
 };
-use crate::client::link::Link;
+use crate::agent::replicas::Replicas;
+use crate::client::tunnel::Tunnel;
 use crate::model::failure::Failure;
 use crate::pacing::jittered;
 use crate::server::app::App;
 use crate::server::auth::user::User;
 use crate::server::call::Call;
-use crate::server::replicas::Replicas;
 use crate::server::request::Target;
 use crate::server::status::ApiError;
 
@@ -77,11 +77,11 @@ impl Claim {
         if replicas_in(&call.headers).contains(&replicas.own_name) {
             return Err(ApiError::new(
                 StatusCode::CONFLICT,
-                "the agent has a link to this replica",
+                "the agent has a tunnel to this replica",
             ));
         }
         let member: String = self.check().await?;
-        if !self.app.fleet.agents().has_room_for(&member) {
+        if !self.app.fleet.clusters.agents.has_room_for(&member) {
             return Err(ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the member has too many agents",
@@ -89,7 +89,7 @@ impl Claim {
         }
         let replicas: Arc<Replicas> = replicas.clone();
         tokio::spawn(async move {
-            let kept = timeout(LONGEST_LINK, self.keep(&member, &replicas, upgrade)).await;
+            let kept = timeout(LONGEST_TUNNEL, self.keep(&member, &replicas, upgrade)).await;
             let reason: String = kept.map_or_else(
                 |_| "it has been replaced".to_owned(),
                 |ended| ended.unwrap_or_else(|failure| failure.to_string()),
@@ -104,7 +104,10 @@ impl Claim {
     /// The right lies outside the metrics groups, in which common roles allow every verb.
     /// karmada-agent's right to report its cluster's status shows the same.
     async fn check(&self) -> Result<String, ApiError> {
-        let listed: Option<(String, bool)> = self.app.fleet.claimed_as(&self.name);
+        // With whether that is the name of its Karmada `Cluster`.
+        let listed: Option<(String, bool)> =
+            (self.app.fleet.clusters.registry.load().claimed_as(&self.name))
+                .map(|it| (it.name.clone(), it.karmada_name.as_ref() == Some(&self.name)));
         let require = async |verb: &str, [group, resource, subresource]: [&str; 3]| {
             let target = Target {
                 group: group.to_owned(),
@@ -115,17 +118,21 @@ impl Claim {
             };
             self.app.access.authorize(&self.user, verb, &target).await
         };
-        let is_karmadas: bool = listed.as_ref().is_none_or(|(_, is_karmadas)| *is_karmadas)
-            && require("update", ["cluster.karmada.io", "clusters", "status"]).await.is_ok();
-        if !is_karmadas {
-            require("relay", ["fleet-metrics", "members", ""]).await?;
+        let relay = || require("relay", ["fleet-metrics", "members", ""]);
+        if listed.as_ref().is_some_and(|(_, is_karmadas)| !is_karmadas) {
+            relay().await?;
+        } else if let Err(first) =
+            require("update", ["cluster.karmada.io", "clusters", "status"]).await
+        {
+            // A review that failed might have allowed it.
+            relay().await.map_err(|second| if is_denial(&first) { second } else { first })?;
         }
         listed.map(|(member, _)| member).ok_or_else(|| {
             ApiError::new(StatusCode::NOT_FOUND, format!("no inventory lists {:?}", self.name))
         })
     }
 
-    /// Lends the link to the member until it ends, and returns why it did.
+    /// Lends the tunnel to the member until it ends, and returns why it did.
     async fn keep(
         &self,
         member: &str,
@@ -133,14 +140,15 @@ impl Claim {
         upgrade: OnUpgrade,
     ) -> Result<String, Failure> {
         let upgraded = upgrade.await.map_err(|error| Failure::unreachable(&error))?;
-        let (link, connection) = Link::open(TokioIo::new(upgraded)).await?;
-        let Some(_attachment) = self.app.fleet.agents().attach(member, link.clone()) else {
+        let (tunnel, connection) = Tunnel::open(TokioIo::new(upgraded)).await?;
+        let Some(_attachment) = self.app.fleet.clusters.agents.attach(member, tunnel.clone())
+        else {
             return Ok("the member has too many agents".to_owned());
         };
         tracing::info!(member, user = self.user.name(), "agent connected");
         Ok(tokio::select! {
             () = connection => "the connection ended".to_owned(),
-            () = tell_of_replicas(&link, replicas) => "the connection ended".to_owned(),
+            () = tell_of_replicas(&tunnel, replicas) => "the connection ended".to_owned(),
             reason = self.until_revoked(member) => reason,
         })
     }
@@ -152,19 +160,26 @@ impl Claim {
             match may_connect.and(self.check().await) {
                 Ok(current) if current == member => {}
                 Ok(_) => return "its name now means another member".to_owned(),
-                Err(error) => return error.message,
+                Err(error) if is_denial(&error) => return error.message,
+                // An outage of the control plane must not cut off every member. The tunnel ends within the hour anyway.
+                Err(_) => {}
             }
         }
     }
 }
 
-async fn tell_of_replicas(link: &Link, replicas: &Replicas) {
+fn is_denial(error: &ApiError) -> bool {
+    matches!(error.code, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)
+}
+
+async fn tell_of_replicas(tunnel: &Tunnel, replicas: &Replicas) {
     let mut changes = replicas.met.subscribe();
     loop {
         let request = Request::get(format!("http://agent{REPLICAS_PATH}"))
             .header(REPLICAS_HEADER, replicas.names())
             .body(Default::default());
-        if link.send(request.unwrap_or_default()).await.is_err() || changes.changed().await.is_err()
+        if tunnel.send(request.unwrap_or_default()).await.is_err()
+            || changes.changed().await.is_err()
         {
             return;
         }

@@ -3,10 +3,12 @@
 use axum::response::Response;
 use http::StatusCode;
 
-use crate::fleet::trace::Trace;
-use crate::fleet::{FleetQuery, QueryError, name_members};
 use crate::model::query::{Pick, Query, Series};
 use crate::model::selector::{CLUSTER_KEY, Selector};
+use crate::query::request::FleetQuery;
+use crate::query::request::{QueryError, Refinement};
+use crate::query::steps::Explainer;
+use crate::query::warnings::name_members;
 use crate::server::call::Call;
 use crate::server::request::Target;
 use crate::server::status::ApiError;
@@ -21,15 +23,14 @@ pub fn require_read(call: &Call) -> Result<(), ApiError> {
     }
 }
 
-/// The query that a request asks. With a `name`, `labelSelector` can only pick members, and
-/// the rest of it is returned.
+/// The query that a request asks. With a `name`, `labelSelector` can only pick members.
 pub fn fleet_query(
     call: &Call,
     series: Series,
     namespace: &str,
     name: Option<&str>,
-    trace: Trace,
-) -> Result<(FleetQuery, Selector), ApiError> {
+    explainer: Explainer,
+) -> Result<FleetQuery, ApiError> {
     let mut selector: Selector = call.info.selector("labelSelector")?;
     let clusters = selector.take_cluster_filter();
     let pick: Pick = match name {
@@ -38,7 +39,10 @@ pub fn fleet_query(
     };
     let query =
         Query { series, namespace: (!namespace.is_empty()).then(|| namespace.to_owned()), pick };
-    Ok((FleetQuery { query, clusters, deadline: call.info.deadline, trace }, selector))
+    // Only a list, in which a field selector gave the name, still applies the other labels.
+    let labels: Selector = if call.info.verb == "list" { selector } else { Selector::default() };
+    let refinement = Refinement { labels, ..Refinement::default() };
+    Ok(FleetQuery { query, clusters, refinement, deadline: call.info.deadline, explainer })
 }
 
 /// `what` describes the thing that was asked for.

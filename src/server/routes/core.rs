@@ -3,12 +3,11 @@
 use serde_json::{Value, json};
 
 use super::asking::{Handled, fleet_query, object_refusal};
-use super::discovery::{Resource, resource_list};
+use super::discovery::{ApiResource, resource_list};
 use super::usage::routed_kind;
-use crate::fleet::Answer;
-use crate::fleet::CoreObject;
-use crate::model::field_selector::FieldSelector;
 use crate::model::query::{Kind, Series};
+use crate::query::merge::core_objects::PlacedObject;
+use crate::query::request::Answer;
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::usage::CLUSTER_ANNOTATION;
@@ -27,7 +26,7 @@ pub fn versions(call: &Call) -> Handled {
 
 pub fn resources(call: &Call) -> Handled {
     let resources =
-        [Resource::listable("nodes", false, "Node"), Resource::listable("pods", true, "Pod")];
+        [ApiResource::listable("nodes", false, "Node"), ApiResource::listable("pods", true, "Pod")];
     Ok(resource_list("v1", &resources).render(negotiate(&call.headers, &[])?.encoding))
 }
 
@@ -35,16 +34,21 @@ pub async fn serve(app: &App, call: &Call, target: &Target) -> Handled {
     let kind: Kind = routed_kind(call, target)?;
     let encoding = negotiate(&call.headers, &[])?.encoding;
     let name: Option<&str> = (call.info.verb == "get").then_some(&target.name);
-    let fields: FieldSelector = call.info.selector("fieldSelector")?;
-    let (asked, _) =
+    let mut asked =
         fleet_query(call, Series::Usage(kind), &target.namespace, name, Default::default())?;
-    let answer = app.fleet.core_objects(&asked, &fields).await;
+    asked.refinement.fields = call.info.selector("fieldSelector")?;
+    let answer = app.fleet.core_objects(&asked).await;
     let Answer { value: objects, warnings } =
         answer.map_err(|error| object_refusal(error, target))?;
-    let annotated = |object: &CoreObject| {
-        let mut json: Value = json!(object);
-        json["metadata"]["annotations"] = json!({CLUSTER_ANNOTATION: object.cluster});
-        json
+    let annotated = |(member, object): &PlacedObject| {
+        let mut metadata: Value = json!({
+            "name": object.name, "creationTimestamp": object.created, "labels": object.labels,
+            "annotations": {CLUSTER_ANNOTATION: member},
+        });
+        if !object.namespace.is_empty() {
+            metadata["namespace"] = object.namespace.as_str().into();
+        }
+        json!({"metadata": metadata, "status": object.status})
     };
     let mut items: Vec<Value> = objects.iter().map(annotated).collect();
     let item_kind: &str = if kind == Kind::Pod { "Pod" } else { "Node" };

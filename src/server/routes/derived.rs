@@ -4,11 +4,17 @@
 use std::sync::Arc;
 
 use super::asking::refusal;
-use crate::fleet::{Answer, FleetQuery, Measure, Portions, TOTAL_PREFIX, Total};
 use crate::model::query::{Api, Kind, Pick, Query, Series};
 use crate::model::selector::{CONTAINER_KEY, Selector};
 use crate::model::text::is_path_segment;
 use crate::model::value::{CustomValue, ExternalValue, Reading, ValueContext};
+use crate::query::catalog;
+use crate::query::merge::measure::Measure;
+use crate::query::merge::measure::TOTAL_PREFIX;
+use crate::query::merge::measure::Total;
+use crate::query::merge::split::Split;
+use crate::query::request::Answer;
+use crate::query::request::FleetQuery;
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::request::Target;
@@ -36,13 +42,17 @@ pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Custo
         (_, Some(name)) if resource == "namespaces" => {
             (external_name(name), Box::pin(deriving()?.external_sum(name)).await?)
         }
-        (_, Some(_)) if is_of_pods && matches!(pick, Pick::Named(_)) => {
+        (None, None) => return Ok(None),
+        _ if is_of_pods && matches!(pick, Pick::Named(_)) => {
             return Err(ApiError::bad_request(
-                "an external metric is divided among pods, so ask for pods/*",
+                "this metric is divided among pods, so ask for pods/*",
             ));
         }
+        (Some(name), _) if is_of_pods => {
+            return Box::pin(deriving()?.split_total(name)).await.map(Some);
+        }
         (_, Some(name)) if is_of_pods => {
-            return Box::pin(deriving()?.external_portions(name)).await.map(Some);
+            return Box::pin(deriving()?.split_external(name)).await.map(Some);
         }
         _ => return Ok(None),
     };
@@ -63,7 +73,7 @@ pub async fn external(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Ext
     };
     let deriving = Deriving::new(app, call, asked, selector)?;
     let Answer { value: reading, warnings } =
-        Box::pin(deriving.total(&app.fleet.spell_pod_metric(name))).await?;
+        Box::pin(deriving.total(&catalog::spell_pod_metric(&app.fleet.clusters, name))).await?;
     let value = ExternalValue { metric: metric.clone(), labels: Default::default(), reading };
     Ok(Some(Answer { value: vec![value], warnings }))
 }
@@ -117,17 +127,38 @@ impl<'a> Deriving<'a> {
     }
 
     async fn total(mut self, name: &str) -> Result<Answer<Reading>, ApiError> {
+        let (pods, total) = self.total_query(name, false).await?;
+        self.app.fleet.total(&pods, &total).await.map_err(|error| refusal(error, "the total"))
+    }
+
+    async fn split_total(mut self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
+        let (mut pods, total) = self.total_query(name, true).await?;
+        // Without a selector of its own, it is the total of the pods among which it is divided.
+        if pods.query.pick == Pick::All {
+            pods.query.pick = self.asked.query.pick.clone();
+        }
+        let answer = self.app.fleet.split(self.app.fleet.total(&pods, &total), self.asked).await;
+        Ok(self.as_items(
+            answer.map_err(|error| refusal(error, "the total"))?,
+            &total.measure.metric(),
+        ))
+    }
+
+    async fn total_query(
+        &mut self,
+        name: &str,
+        is_split: bool,
+    ) -> Result<(FleetQuery, Total), ApiError> {
         let container = self.selector.take_container();
         let container = container
             .map_err(|cause| ApiError::bad_request(format!("invalid selector: {cause}")))?;
-        let total = Total { measure: Measure::named(name), container };
+        let total = Total { measure: Measure::named(name), container, is_split };
         if total.container.is_some() && total.measure.resource().is_none() {
             return Err(ApiError::bad_request(format!(
                 "{CONTAINER_KEY} applies only to CPU and memory"
             )));
         }
-        let pods: FleetQuery = self.allowed_query(total.measure.series()).await?;
-        self.app.fleet.total(&pods, &total).await.map_err(|error| refusal(error, "the total"))
+        Ok((self.allowed_query(total.measure.series()).await?, total))
     }
 
     async fn external_sum(self, name: &str) -> Result<Answer<Reading>, ApiError> {
@@ -136,15 +167,16 @@ impl<'a> Deriving<'a> {
         answer.map_err(|error| refusal(error, &format!("external metric {name:?}")))
     }
 
-    async fn external_portions(self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
-        let external: FleetQuery = self.external_query(name).await?;
-        let answer = self.app.fleet.external_portions(&external, self.asked).await;
-        let Answer { value: Portions { pods, each }, warnings } =
+    async fn split_external(self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
+        let (fleet, external) = (&self.app.fleet, self.external_query(name).await?);
+        let answer = fleet.split(fleet.external_sum(&external), self.asked).await;
+        let answer =
             answer.map_err(|error| refusal(error, &format!("external metric {name:?}")))?;
-        Ok(Answer {
-            value: values_of(["Pod", self.namespace, &external_name(name)], pods, each),
-            warnings,
-        })
+        Ok(self.as_items(answer, &external_name(name)))
+    }
+
+    fn as_items(&self, answer: Answer<Split>, metric: &str) -> Answer<Vec<CustomValue>> {
+        answer.map(|Split { pods, each }| values_of(["Pod", self.namespace, metric], pods, each))
     }
 
     async fn external_query(&self, name: &str) -> Result<FleetQuery, ApiError> {

@@ -12,23 +12,24 @@ use super::asking::Handled;
 use crate::model::protobuf::Append;
 use crate::model::query::{Api, Kind};
 use crate::model::text::{hex, is_path_segment};
+use crate::query::catalog;
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::{Document, Rendered, respond};
-use crate::server::negotiate::{Shape, negotiate};
+use crate::server::negotiate::{Form, negotiate};
 use crate::server::status::ApiError;
 
 /// Listed when no member advertises a metric, because clients report an empty list as an error.
 const PLACEHOLDER: &str = "fleet_metrics_placeholder";
 
-pub struct Resource {
+pub struct ApiResource {
     name: String,
     namespaced: bool,
     kind: &'static str,
     verbs: &'static [&'static str],
 }
 
-impl Resource {
+impl ApiResource {
     pub fn listable(name: &str, namespaced: bool, kind: &'static str) -> Self {
         Self { name: name.to_owned(), namespaced, kind, verbs: &["get", "list"] }
     }
@@ -39,8 +40,8 @@ pub fn serve(app: &App, call: &Call) -> Handled {
     let api = |group: &str| Api::of_group(group).ok_or_else(ApiError::no_such_path);
     let document: Document = match segments[..] {
         ["apis"] => {
-            let format = negotiate(&call.headers, &[Shape::Discovery])?;
-            if format.shape == Shape::Discovery {
+            let format = negotiate(&call.headers, &[Form::Discovery])?;
+            if format.shape == Form::Discovery {
                 let build = || aggregated(app, format.api_version);
                 return Ok(remembered(app, call, "apis".to_owned(), format.api_version, build));
             }
@@ -72,7 +73,7 @@ fn remembered(
     form: &'static str,
     build: impl FnOnce() -> Rendered,
 ) -> Response {
-    let digest = |api: Api| app.fleet.advertised_digest(api);
+    let digest = |api: Api| catalog::advertised_digest(&app.fleet.clusters, api);
     let (key, digest) = ((path, form), digest(Api::Custom) ^ digest(Api::External).rotate_left(1));
     let known = app.discovery.lock().get(&key).filter(|(own, _)| *own == digest).cloned();
     let (_, rendered) = known.unwrap_or_else(|| {
@@ -100,19 +101,19 @@ fn group(api: Api) -> (Value, Vec<u8>) {
     (json!({"name": api.group(), "preferredVersion": entries[0], "versions": entries}), message)
 }
 
-fn resources(app: &App, api: Api) -> Vec<Resource> {
+fn resources(app: &App, api: Api) -> Vec<ApiResource> {
     let (kind, segments, placeholder): (&'static str, usize, String) = match api {
         Api::Resource => {
             return [Kind::Node, Kind::Pod]
                 .map(|kind| {
-                    Resource::listable(kind.resource(), kind == Kind::Pod, kind.metrics_kind())
+                    ApiResource::listable(kind.resource(), kind == Kind::Pod, kind.metrics_kind())
                 })
                 .into();
         }
         Api::Custom => ("MetricValueList", 2, format!("pods/{PLACEHOLDER}")),
         Api::External => ("ExternalMetricValueList", 1, PLACEHOLDER.to_owned()),
     };
-    let mut names: BTreeMap<String, bool> = app.fleet.advertised(api);
+    let mut names: BTreeMap<String, bool> = catalog::advertised(&app.fleet.clusters, api);
     names.retain(|name, _| {
         name.split('/').count() == segments && name.split('/').all(is_path_segment)
     });
@@ -123,7 +124,7 @@ fn resources(app: &App, api: Api) -> Vec<Resource> {
     let mut scopes: BTreeMap<String, bool> = BTreeMap::new();
     let entry = |(name, namespaced): (String, bool)| {
         let parent: &str = name.split('/').next().unwrap_or_default();
-        Resource {
+        ApiResource {
             namespaced: *scopes.entry(parent.to_owned()).or_insert(namespaced),
             name,
             kind,
@@ -133,11 +134,11 @@ fn resources(app: &App, api: Api) -> Vec<Resource> {
     names.into_iter().map(entry).collect()
 }
 
-pub fn resource_list(group_version: &str, resources: &[Resource]) -> Document {
+pub fn resource_list(group_version: &str, resources: &[ApiResource]) -> Document {
     let mut message: Vec<u8> = Vec::new();
     message.bytes_field(1, group_version);
     let mut entries: Vec<Value> = Vec::new();
-    for Resource { name, namespaced, kind, verbs } in resources {
+    for ApiResource { name, namespaced, kind, verbs } in resources {
         entries.push(json!({"name": name, "singularName": "", "namespaced": namespaced, "kind": kind, "verbs": verbs}));
         message.message_field(2, |resource| {
             resource.bytes_field(1, name);
@@ -157,7 +158,7 @@ pub fn resource_list(group_version: &str, resources: &[Resource]) -> Document {
 
 fn aggregated(app: &App, api_version: &str) -> Rendered {
     let groups = Api::ALL.map(|api| {
-        let resources: Vec<Resource> = resources(app, api);
+        let resources: Vec<ApiResource> = resources(app, api);
         let versions = api.versions().iter().map(|version| {
             json!({"version": version, "freshness": "Current", "resources": aggregated_resources(api, version, &resources)})
         });
@@ -172,9 +173,9 @@ fn aggregated(app: &App, api_version: &str) -> Rendered {
 }
 
 /// `pods/qps` becomes the subresource `qps` of a parent with no kind, which clients hide.
-fn aggregated_resources(api: Api, version: &str, resources: &[Resource]) -> Vec<Value> {
+fn aggregated_resources(api: Api, version: &str, resources: &[ApiResource]) -> Vec<Value> {
     let mut parents: BTreeMap<&str, (Value, Vec<Value>)> = BTreeMap::new();
-    for Resource { name, namespaced, kind, verbs } in resources {
+    for ApiResource { name, namespaced, kind, verbs } in resources {
         let response_kind: Value = json!({"group": api.group(), "version": version, "kind": kind});
         let (parent, metric) = name
             .split_once('/')

@@ -1,29 +1,30 @@
-//! What becomes of an answer besides being sent: it goes into the journal, or, with
+//! What becomes of an answer besides being sent: it goes into the history, or, with
 //! `?explain=true`, is replaced by an account of how it came about.
 
 use axum::response::Response;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use crate::fleet::trace::{Detail, Step, Trace};
-use crate::fleet::{Answer, FleetQuery, UsageList};
 use crate::model::quantity::Quantity;
 use crate::model::sum::Sum;
 use crate::model::text::printable;
 use crate::model::value::{CustomValue, ExternalValue};
+use crate::query::explain::MAX_RECORDED_ITEMS;
+use crate::query::merge::usage::UsageList;
+use crate::query::request::Answer;
+use crate::query::request::FleetQuery;
+use crate::query::steps::{Detail, Explainer, Step};
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::Document;
-use crate::server::journal::Turn;
-use crate::server::journal::history::{Point, State};
+use crate::server::history::Turn;
+use crate::server::history::points::{AnswerState, Point};
 use crate::server::negotiate::negotiate;
 use crate::server::request::Target;
 use crate::server::status::ApiError;
 
 const SHOWN_ITEMS: usize = 50;
 const LOGGED_MEMBERS: usize = 10;
-/// No autoscaler asks for more, and adding them up would hold up other requests.
-const MAX_JOURNALLED_ITEMS: usize = 20_000;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -104,10 +105,10 @@ fn is_explaining(call: &Call) -> bool {
     call.info.parameter("explain") == Some("true")
 }
 
-/// The trace for a query of this call.
-pub async fn trace(app: &App, call: &Call) -> Trace {
+/// The explainer for a query of this call.
+pub async fn explainer(app: &App, call: &Call) -> Explainer {
     if !is_explaining(call) {
-        return Trace::default();
+        return Explainer::default();
     }
     let clusters = Target {
         group: "metrics.k8s.io".to_owned(),
@@ -116,7 +117,7 @@ pub async fn trace(app: &App, call: &Call) -> Trace {
         ..Target::default()
     };
     let may_list = Box::pin(app.access.authorize(&call.user, "list", &clusters)).await;
-    Trace::new(if may_list.is_ok() { Detail::Everything } else { Detail::Shares })
+    Explainer::new(if may_list.is_ok() { Detail::Everything } else { Detail::Parts })
 }
 
 /// The explanation, if that is what was asked for.
@@ -149,9 +150,9 @@ pub fn conclude(
     };
     let explanation = Explanation {
         answer: Summary { code: code.as_u16(), ..answer },
-        steps: asked.trace.take_steps(),
-        shows_every_member: asked.trace.detail == Detail::Everything,
-        history: app.journal.history(key),
+        steps: asked.explainer.take_steps(),
+        shows_every_member: asked.explainer.detail == Detail::Everything,
+        history: app.history.history(key),
     };
     let document = Document::new("fleet-metrics/v1", "Explanation", serde_json::json!(explanation));
     Ok(Some(document.render(negotiate(&call.headers, &[])?.encoding)))
@@ -164,11 +165,11 @@ fn record(
     key: u64,
     outcome: &Result<Answer<impl Summed>, ApiError>,
 ) {
-    let (state, sum): (State, Sum) = match outcome {
-        Ok(answer) if answer.value.count() > MAX_JOURNALLED_ITEMS => return,
-        Ok(answer) if answer.warnings.is_empty() => (State::Whole, answer.value.sum()),
-        Ok(answer) => (State::Flagged, answer.value.sum()),
-        Err(_) => (State::Refused, Sum::default()),
+    let (state, sum): (AnswerState, Sum) = match outcome {
+        Ok(answer) if answer.value.count() > MAX_RECORDED_ITEMS => return,
+        Ok(answer) if answer.warnings.is_empty() => (AnswerState::Whole, answer.value.sum()),
+        Ok(answer) => (AnswerState::Flagged, answer.value.sum()),
+        Err(_) => (AnswerState::Refused, Sum::default()),
     };
     let rounded = |amount: Quantity| (amount.nanos() as f64 / 1e9) as f32;
     let point = Point {
@@ -180,8 +181,9 @@ fn record(
     };
     // A name that never existed is a slip, and neither that nor a flood of new names is news.
     let is_slip: bool = outcome.as_ref().is_err_and(|it| matches!(it.code.as_u16(), 404 | 429));
-    let Some(Turn { last }) = app.journal.record(key, point, !is_slip) else { return };
-    let steps: Vec<Step> = asked.trace.take_steps();
+    let namespace: Option<&str> = (!is_slip).then(|| asked.query.party());
+    let Some(Turn { last }) = app.history.record(key, point, namespace) else { return };
+    let steps: Vec<Step> = asked.explainer.take_steps();
     let accounts = || steps.iter().flat_map(|step| &step.members);
     let members: Vec<&str> =
         accounts().filter(|it| it.is_troubled).map(|it| &*it.name).take(LOGGED_MEMBERS).collect();
@@ -202,10 +204,10 @@ fn record(
         (printable(query.trim_end_matches('?'), 500), printable(call.user.name(), 200));
     let value: Option<String> = outcome.is_ok().then(|| sum.to_string());
     let before: Option<String> =
-        last.filter(|last| last.state != State::Refused).map(|last| last.value.to_string());
+        last.filter(|last| last.state != AnswerState::Refused).map(|last| last.value.to_string());
     match state {
-        State::Whole => tracing::info!(caller, query, value, before, "query recovered"),
-        State::Flagged => {
+        AnswerState::Whole => tracing::info!(caller, query, value, before, "query recovered"),
+        AnswerState::Flagged => {
             tracing::warn!(
                 caller,
                 query,
@@ -217,7 +219,7 @@ fn record(
                 "query turned flagged"
             );
         }
-        State::Refused => {
+        AnswerState::Refused => {
             tracing::warn!(caller, query, members, causes, parts, before, "query turned refused");
         }
     }

@@ -18,7 +18,7 @@ pub fn ready(app: &App) -> Handled {
     if app.draining.is_cancelled() {
         return not_ready("shutting down");
     }
-    if !app.fleet.is_ready() {
+    if !*app.fleet.clusters.is_ready.borrow() {
         return not_ready("waiting for the inventory and for the first contact with each member");
     }
     Ok(live())

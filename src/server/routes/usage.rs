@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use super::asking::{Handled, fleet_query, object_refusal, require_read};
 use super::explaining;
-use crate::fleet::groups::Grouping;
-use crate::fleet::{Answer, FleetQuery, Refinement};
-use crate::model::field_selector::{Field, FieldSelector};
+use crate::model::field_selector::{FieldSelector, MetadataField};
 use crate::model::query::{Kind, Series};
 use crate::model::text::is_path_segment;
+use crate::query::merge::groups::Grouping;
+use crate::query::request::Answer;
+use crate::query::request::FleetQuery;
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::table::{RowObject, Table};
 use crate::server::encode::usage::UsageItems;
-use crate::server::encode::{self, Document, with_warnings};
-use crate::server::negotiate::{Format, Shape, negotiate};
+use crate::server::encode::{self, with_warnings};
+use crate::server::negotiate::{Encoding, Form, Format, negotiate};
 use crate::server::request::Target;
 use crate::server::status::ApiError;
 
@@ -35,18 +36,18 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let is_list: bool = call.info.verb == "list";
     let format: Format = negotiate(
         &call.headers,
-        &[Shape::Table, if is_list { Shape::MetadataList } else { Shape::Metadata }],
+        &[Form::Table, if is_list { Form::MetadataList } else { Form::Metadata }],
     )?;
-    let row_object = (format.shape == Shape::Table)
+    let row_object = (format.shape == Form::Table)
         .then(|| RowObject::parse(call.info.parameter("includeObject")))
         .transpose()?;
-    let trace = explaining::trace(app, call).await;
+    let explainer = explaining::explainer(app, call).await;
     let (answer, asked) = if is_list {
         call.info.check_list_options()?;
         let fields: FieldSelector = call.info.selector("fieldSelector")?;
         // What the fields pin is asked for directly, so that one pod does not pull in a cluster.
         let pinned_namespace = fields
-            .pinned(Field::Namespace)
+            .pinned(MetadataField::Namespace)
             .filter(|name| kind == Kind::Pod && is_path_segment(name));
         let namespace: &str = if target.namespace.is_empty() {
             pinned_namespace.unwrap_or_default()
@@ -55,15 +56,20 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         };
         let name = Some(target.name.as_str())
             .filter(|name| !name.is_empty() && (kind == Kind::Node || !namespace.is_empty()));
-        let (asked, labels) = fleet_query(call, Series::Usage(kind), namespace, name, trace)?;
-        let refinement = Refinement { fields, labels };
+        let mut asked = fleet_query(call, Series::Usage(kind), namespace, name, explainer)?;
+        asked.refinement.fields = fields;
         if let Some(grouping) = call.info.parameter("groupBy") {
-            return Box::pin(grouped(app, call, target, &asked, refinement, grouping)).await;
+            return Box::pin(grouped(app, call, target, &asked, grouping)).await;
         }
-        (app.fleet.list_usage(&asked, refinement).await, asked)
+        (app.fleet.list_usage(&asked).await, asked)
     } else {
-        let (asked, _) =
-            fleet_query(call, Series::Usage(kind), &target.namespace, Some(&target.name), trace)?;
+        let asked = fleet_query(
+            call,
+            Series::Usage(kind),
+            &target.namespace,
+            Some(&target.name),
+            explainer,
+        )?;
         (app.fleet.get_usage(&asked).await, asked)
     };
     let outcome = answer.map_err(|error| object_refusal(error, target));
@@ -72,7 +78,7 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     }
     let Answer { value: list, warnings } = outcome?;
     let api_version: &'static str = match format.shape {
-        Shape::Metadata | Shape::MetadataList => format.api_version,
+        Form::Metadata | Form::MetadataList => format.api_version,
         _ if target.version == "v1" => "metrics.k8s.io/v1",
         _ => "metrics.k8s.io/v1beta1",
     };
@@ -92,10 +98,9 @@ pub async fn serve(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
 /// This shows parts of the specs, so the caller also needs the right to list the objects themselves.
 async fn grouped(
     app: &App,
-    call: &Call,
+    call: &Arc<Call>,
     target: &Target,
     asked: &FleetQuery,
-    refinement: Refinement,
     grouping: &str,
 ) -> Handled {
     let grouping: Grouping = match (grouping, asked.query.kind()) {
@@ -111,10 +116,11 @@ async fn grouped(
     };
     let objects = Target { group: String::new(), version: "v1".to_owned(), ..target.clone() };
     app.access.authorize(&call.user, "list", &objects).await?;
-    let answer = app.fleet.group_usage(asked, refinement, grouping).await;
+    let answer = app.fleet.group_usage(asked, grouping).await;
     let Answer { value: groups, warnings } =
         answer.map_err(|error| object_refusal(error, target))?;
-    let document =
-        Document::new("fleet-metrics/v1", "UsageGroupList", serde_json::json!({"items": groups}));
-    Ok(with_warnings(document.render(negotiate(&call.headers, &[])?.encoding), &warnings))
+    // Groups have no protobuf form, and clients go by the content type.
+    let is_yaml: bool = negotiate(&call.headers, &[])?.encoding == Encoding::Yaml;
+    let encoding: Encoding = if is_yaml { Encoding::Yaml } else { Encoding::Json };
+    Ok(with_warnings(encode::list(groups, encoding, call.clone()), &warnings))
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::asking::{Handled, fleet_query, refusal, require_read};
 use super::{derived, explaining};
-use crate::fleet::Answer;
-use crate::model::field_selector::{Field, FieldSelector};
+use crate::model::field_selector::{FieldSelector, MetadataField};
 use crate::model::query::Series;
 use crate::model::selector::Selector;
+use crate::query::request::Answer;
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::encode::values::{CustomItems, ExternalItems};
@@ -35,7 +35,7 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
         (namespace, resource, name, subresource)
     };
     let fields: FieldSelector = call.info.selector("fieldSelector")?;
-    if !fields.is_empty() && fields.pinned(Field::Name) != Some(name) {
+    if !fields.is_empty() && fields.pinned(MetadataField::Name) != Some(name) {
         return Err(ApiError::bad_request("fieldSelector can only repeat the name in the path"));
     }
     let mut selector: Selector = call.info.selector("metricLabelSelector")?;
@@ -43,9 +43,9 @@ pub async fn custom(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
     let clusters = selector.take_cluster_filter();
     let series =
         Series::Custom { resource: resource.to_owned(), metric: metric.to_owned(), selector };
-    let trace = explaining::trace(app, call).await;
-    let (mut asked, _) =
-        fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"), trace)?;
+    let explainer = explaining::explainer(app, call).await;
+    let mut asked =
+        fleet_query(call, series, namespace, Some(name).filter(|name| *name != "*"), explainer)?;
     asked.clusters = asked.clusters.and(clusters);
     let outcome =
         match derived::custom(app, call, &asked).await.transpose() {
@@ -76,12 +76,12 @@ pub async fn external(app: &App, call: &Arc<Call>, target: &Target) -> Handled {
             .await?;
     }
     let encoding = negotiate(&call.headers, &[])?.encoding;
-    let (asked, _) = fleet_query(
+    let asked = fleet_query(
         call,
         Series::External { metric: target.resource.clone() },
         &target.namespace,
         None,
-        explaining::trace(app, call).await,
+        explaining::explainer(app, call).await,
     )?;
     let outcome = match derived::external(app, call, &asked).await.transpose() {
         Some(derived) => derived,

@@ -1,0 +1,98 @@
+//! The one place where a member's source for each API is picked.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::api::MetricsApi;
+use super::api::bypass::{Bypass, MetricsServer};
+use super::prometheus::{Prometheus, Setup};
+use super::scrape::{ScrapeSettings, Scraping};
+use crate::member::Member;
+use crate::member::discovery::{Offer, Offers};
+use crate::member::source::{Choice, Source};
+use crate::model::query::Api;
+use crate::source::connection::Connection;
+
+/// What the sources of every member are set up with.
+pub struct SourceOptions {
+    pub scrape: ScrapeSettings,
+    /// `None` without a control plane.
+    pub metrics_server: Option<Arc<MetricsServer>>,
+}
+
+/// The sources that a member could use, with what they keep from one choice to the next.
+pub struct Candidates {
+    connection: Arc<Connection>,
+    member: Arc<Member>,
+    pub bypass: Arc<Bypass>,
+    scraping: Scraping,
+    known: Mutex<Offered>,
+}
+
+#[derive(Default)]
+struct Offered {
+    /// `None` until the member has been reached.
+    offers: Option<Offers>,
+    prometheus: Option<Arc<Prometheus>>,
+}
+
+impl Candidates {
+    pub fn new(
+        connection: &Arc<Connection>,
+        member: &Arc<Member>,
+        options: &SourceOptions,
+    ) -> Self {
+        Self {
+            connection: connection.clone(),
+            member: member.clone(),
+            bypass: Arc::new(Bypass::new(connection.clone(), options.metrics_server.clone())),
+            scraping: Scraping::new(connection, member, &options.scrape),
+            known: Mutex::default(),
+        }
+    }
+
+    pub fn set_offers(&self, offers: &Offers) {
+        let mut known = self.known.lock();
+        known.offers = Some(offers.clone());
+        self.choose(&known);
+    }
+
+    /// `names` are those by which a shared store may know the member.
+    pub fn set_prometheus(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
+        let mut known = self.known.lock();
+        if known.prometheus.as_ref().map(|it| Arc::as_ptr(&it.setup)) != setup.map(Arc::as_ptr) {
+            let indexes = self.member.indexes.clone();
+            known.prometheus =
+                setup.map(|setup| Prometheus::new(setup, &self.connection, indexes, names));
+            self.choose(&known);
+            self.member.retry_now();
+        }
+    }
+
+    /// A member's own API comes first, then Prometheus, then scraping.
+    fn choose(&self, Offered { offers, prometheus }: &Offered) {
+        let Some(offers) = offers else {
+            let store = prometheus.as_ref().filter(|it| it.setup.is_store());
+            return self
+                .member
+                .sources
+                .choose_routeless(Api::ALL.map(|api| store?.source(api, true)));
+        };
+        self.member.sources.choose_routeless(Choice::default());
+        self.member.sources.choose(Api::ALL.map(|api| {
+            let offer: Option<Offer> = offers[api as usize].clone();
+            let prometheus = prometheus.as_ref().and_then(|it| it.source(api, offer.is_none()));
+            let stand_in: Option<Arc<dyn Source>> =
+                prometheus.or_else(|| self.scraping.source(api));
+            let Some(offer) = offer else { return stand_in };
+            Some(Arc::new(MetricsApi {
+                connection: self.connection.clone(),
+                doubted: self.member.sources.doubted.clone(),
+                bypass: self.bypass.clone(),
+                offer,
+                stand_in,
+            }))
+        }));
+    }
+}

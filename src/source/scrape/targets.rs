@@ -1,0 +1,319 @@
+//! Scrapes each pod or node on a timer of its own, for as long as somebody asks about it.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::endpoint::redirected;
+use crate::client::reply::{Limits, Reply};
+use crate::member::context::Settings;
+use crate::member::rate_limiter::Priority;
+use crate::model::failure::Failure;
+use crate::model::quota::Reservation;
+use crate::model::readings::MissingSample;
+use crate::pacing::jittered;
+use crate::source::connection::Connection;
+
+const LIMITS: Limits =
+    Limits { silence: Duration::from_secs(10), total: Duration::from_secs(10), bytes: 8 << 20 };
+const ACCEPT: &str = "text/plain;version=0.0.4,application/openmetrics-text;q=0.5,*/*;q=0.1";
+const MAX_REDIRECTS: usize = 3;
+const MAX_TARGETS: usize = 10_000;
+/// Scrapes at once in one member: of healthy targets, and of those that failed last time. Apart,
+/// so that hung targets cannot hold up the rest.
+const CONCURRENCY: [usize; 2] = [32, 8];
+const SHORTEST_IDLE: Duration = Duration::from_secs(75);
+
+/// What one scrape yields.
+pub trait Scraped: Send + Sync + Sized + 'static {
+    /// Carries over what has to be remembered from the scrape before. Only one that `is_recent`
+    /// can be the start of a rate.
+    fn follow(&mut self, previous: &Self, is_recent: bool);
+
+    /// Roughly the bytes held.
+    fn weight(&self) -> usize;
+}
+
+pub struct Snapshot<T> {
+    pub content: T,
+    pub at: Instant,
+    /// In Unix seconds.
+    pub timestamp: i64,
+    _reservation: Reservation,
+}
+
+/// The last two good scrapes, and how the last attempt failed if it did.
+struct LastScrapes<T> {
+    earlier: Option<Arc<Snapshot<T>>>,
+    latest: Option<Arc<Snapshot<T>>>,
+    failure: Option<Failure>,
+}
+
+pub struct ScrapeTarget<T> {
+    history: watch::Sender<LastScrapes<T>>,
+    started: Instant,
+    interval: Duration,
+    last_used: Mutex<Instant>,
+}
+
+/// What a target has to show. With a gap that is not staleness, it has no snapshots.
+pub struct Scrapes<T> {
+    pub earlier: Option<Arc<Snapshot<T>>>,
+    pub latest: Option<Arc<Snapshot<T>>>,
+    pub gap: Option<MissingSample>,
+}
+
+impl<T> ScrapeTarget<T> {
+    /// Waits for a first scrape, but ends before the query itself would give up on the member.
+    pub async fn scrapes(&self, settings: &Settings, asked_at: Instant) -> Scrapes<T> {
+        let mut changes = self.history.subscribe();
+        let deadline: Instant = self.started.min(asked_at) + settings.member_timeout / 2;
+        let _ = timeout_at(
+            deadline,
+            changes.wait_for(|history| history.latest.is_some() || history.failure.is_some()),
+        )
+        .await;
+        let history = self.history.borrow();
+        let (interval, age) =
+            (self.interval, history.latest.as_ref().map(|latest| latest.at.elapsed()));
+        let is_overdue: bool = age.is_none_or(|age| age > 2 * interval + settings.member_timeout);
+        let cause: Option<String> = history
+            .failure
+            .as_ref()
+            .map(describe)
+            .or_else(|| is_overdue.then(|| Failure::Timeout.summary()));
+        match (cause, age.filter(|age| *age <= settings.max_stale)) {
+            (Some(cause), None) => {
+                Scrapes { earlier: None, latest: None, gap: Some(MissingSample::missing(cause)) }
+            }
+            (cause, stale_for) => Scrapes {
+                earlier: history.earlier.clone(),
+                latest: history.latest.clone(),
+                gap: cause
+                    .map(|cause| MissingSample { stale_for, ..MissingSample::missing(cause) }),
+            },
+        }
+    }
+}
+
+/// The lossy conversion is several times slower, even on valid text.
+fn as_text(body: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::Borrowed)
+}
+
+fn describe(failure: &Failure) -> String {
+    let cure: &str =
+        if failure.has_code(403) { "; see manifests/member/scraping.yaml" } else { "" };
+    format!("{}{cure}", failure.summary())
+}
+
+/// A UID and a path, so that a pod's successor of the same name starts afresh.
+type TargetKey = (String, String);
+
+type Parser<T> = Box<dyn Fn(&str) -> Result<T, Failure> + Send + Sync>;
+
+pub struct Targets<T> {
+    connection: Arc<Connection>,
+    interval: Duration,
+    parse: Parser<T>,
+    targets: Mutex<HashMap<TargetKey, Arc<ScrapeTarget<T>>>>,
+    turns: [Semaphore; 2],
+}
+
+impl<T: Scraped> Targets<T> {
+    pub fn new(connection: &Arc<Connection>, interval: Duration, parse: Parser<T>) -> Arc<Self> {
+        Arc::new(Self {
+            connection: connection.clone(),
+            interval,
+            parse,
+            targets: Mutex::default(),
+            turns: CONCURRENCY.map(Semaphore::new),
+        })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.connection.context.settings
+    }
+
+    /// Starts scraping `path`, or keeps that going.
+    pub fn want(
+        self: &Arc<Self>,
+        uid: &str,
+        path: &str,
+    ) -> Result<Arc<ScrapeTarget<T>>, MissingSample> {
+        let (key, now, mut targets) =
+            ((uid.to_owned(), path.to_owned()), Instant::now(), self.targets.lock());
+        if let Some(target) = targets.get(&key) {
+            *target.last_used.lock() = now;
+            return Ok(target.clone());
+        }
+        if targets.len() >= MAX_TARGETS {
+            return Err(MissingSample::missing(
+                Failure::PastLimit("targets being scraped", MAX_TARGETS).summary(),
+            ));
+        }
+        let history =
+            watch::Sender::new(LastScrapes { earlier: None, latest: None, failure: None });
+        let target = Arc::new(ScrapeTarget {
+            history,
+            started: now,
+            interval: self.interval,
+            last_used: now.into(),
+        });
+        targets.insert(key.clone(), target.clone());
+        self.connection.context.spawn(self.clone().keep_scraping(key, target.clone()));
+        Ok(target)
+    }
+
+    async fn keep_scraping(self: Arc<Self>, key: TargetKey, target: Arc<ScrapeTarget<T>>) {
+        let interval: Duration = self.interval;
+        let mut path: String = key.1.clone();
+        loop {
+            let (began, has_failed) = (Instant::now(), target.history.borrow().failure.is_some());
+            let previous: Option<Arc<Snapshot<T>>> = target.history.borrow().latest.clone();
+            let outcome: Result<Snapshot<T>, Failure> =
+                Box::pin(self.scrape(&mut path, has_failed, previous)).await;
+            if outcome.is_err() {
+                path.clone_from(&key.1);
+            }
+            if let (Err(cause), false) = (&outcome, has_failed) {
+                // A deleted pod's 404 is routine. A pod's own words stay out of the log.
+                if !cause.has_code(404) {
+                    tracing::warn!(
+                        member = &*self.connection.context.name,
+                        path = key.1,
+                        cause = describe(cause),
+                        "cannot scrape"
+                    );
+                }
+            }
+            target.history.send_modify(|history| match outcome {
+                Ok(snapshot) => {
+                    let earlier =
+                        history.latest.take().filter(|old| self.is_recent(old, snapshot.at));
+                    *history =
+                        LastScrapes { earlier, latest: Some(Arc::new(snapshot)), failure: None };
+                }
+                Err(cause) => history.failure = Some(cause),
+            });
+            sleep_until(Instant::now().max(began + jittered(interval, 0.95, 1.05))).await;
+            let mut targets = self.targets.lock();
+            if target.last_used.lock().elapsed() > SHORTEST_IDLE.max(3 * interval) {
+                targets.remove(&key);
+                return;
+            }
+        }
+    }
+
+    /// A rate over a long outage would hide what is happening now.
+    fn is_recent(&self, snapshot: &Snapshot<T>, now: Instant) -> bool {
+        now - snapshot.at <= SHORTEST_IDLE.max(4 * self.interval)
+    }
+
+    /// Returns when the request was sent. `path` is left at where any redirects led.
+    async fn get(&self, path: &mut String) -> Result<(Instant, Reply), Failure> {
+        let mut redirects = 0..MAX_REDIRECTS;
+        loop {
+            self.connection.context.rate_limiter.take(Priority::Background).await;
+            let sent_at = Instant::now();
+            let outcome: Result<Reply, Failure> =
+                self.connection.client.get(path, ACCEPT, LIMITS).await;
+            let next: Option<String> = match &outcome {
+                Err(Failure::Redirect { location, .. }) => {
+                    redirects.next().and_then(|_| redirected(path, location))
+                }
+                _ => None,
+            };
+            let Some(next) = next else { return Ok((sent_at, outcome?)) };
+            *path = next;
+        }
+    }
+
+    async fn scrape(
+        self: &Arc<Self>,
+        path: &mut String,
+        has_failed: bool,
+        previous: Option<Arc<Snapshot<T>>>,
+    ) -> Result<Snapshot<T>, Failure> {
+        let _turn = self.turns[usize::from(has_failed)].acquire().await;
+        let (sent_at, reply) = self.get(path).await?;
+        // The counters were read at some time in between.
+        let at: Instant = sent_at + sent_at.elapsed() / 2;
+        let shared: Arc<Self> = self.clone();
+        let parse = move |body: &[u8]| {
+            let mut content: T = (shared.parse)(&as_text(body))?;
+            previous.iter().for_each(|old| content.follow(&old.content, shared.is_recent(old, at)));
+            Ok(content)
+        };
+        let content: T = reply.decode(parse).await?;
+        let mut reservation: Reservation = self.connection.context.quota.reserve(0);
+        reservation.grow(content.weight())?;
+        Ok(Snapshot {
+            content,
+            at,
+            timestamp: jiff::Timestamp::now().as_second(),
+            _reservation: reservation,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::member::context::{Context, Pools, Shared};
+    use crate::sim::{Fault, Reach, SimMember};
+
+    /// Weighs as much as it says.
+    struct Weighted(usize);
+
+    impl Scraped for Weighted {
+        fn follow(&mut self, _: &Self, _: bool) {}
+
+        fn weight(&self) -> usize {
+            self.0
+        }
+    }
+
+    fn targets_in(member: &SimMember, weight: usize) -> Arc<Targets<Weighted>> {
+        let settings =
+            Settings { qps: 0.0, member_timeout: Duration::from_secs(60), ..Settings::USUAL };
+        let context = Arc::new(Context::new(
+            "m",
+            settings,
+            &Arc::new(Shared { memory: Pools::new(64 << 20), ..Default::default() }),
+        ));
+        let connection = Arc::new(Connection::new(context));
+        connection.set_access(Ok(&member.access()));
+        Targets::new(&connection, Duration::from_secs(60), Box::new(move |_| Ok(Weighted(weight))))
+    }
+
+    #[tokio::test]
+    async fn scrapes_are_bounded_in_number_at_once_and_in_memory() {
+        let member = SimMember::start("m", Default::default(), Duration::ZERO).unwrap();
+        let heavy = targets_in(&member, 3 << 20);
+        let mut kept: usize = 0;
+        for uid in 0..8 {
+            let target = heavy.want(&uid.to_string(), "/apis").ok().unwrap();
+            match target.scrapes(heavy.settings(), Instant::now()).await.gap {
+                Some(gap) => assert!(gap.cause.contains("--memory-limit"), "{gap:?}"),
+                None => kept += 1,
+            }
+        }
+        assert_eq!(kept, 5, "a third of the members' 46 MiB");
+
+        member.fail(Fault::Hang, Reach::Everything);
+        let (many, before) = (targets_in(&member, 0), member.traffic().requests);
+        let wanted = (0..=MAX_TARGETS).filter(|uid| many.want(&uid.to_string(), "/apis").is_ok());
+        assert_eq!(wanted.count(), MAX_TARGETS);
+        while member.traffic().requests - before < 32 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        assert_eq!(member.traffic().requests - before, 32);
+    }
+}

@@ -1,0 +1,133 @@
+//! Pod and node metrics from scraped kubelets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use super::kubelet::KubeletSample;
+use super::targets::{Scrapes, Targets};
+use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
+use crate::member::store::Stores;
+use crate::model::failure::Failure;
+use crate::model::labels::Labels;
+use crate::model::pod::PodDetails;
+use crate::model::query::{Kind, Query};
+use crate::model::readings::{MissingSample, Readings};
+use crate::model::text::{is_path_segment, url_escaped};
+use crate::model::usage::{BodyWriter, Sample, UsageSetBuilder};
+use crate::source::connection::Connection;
+
+/// A pod's or node's namespace, name and labels.
+type Measurable = (String, String, Labels);
+
+pub struct KubeletSource {
+    pods: Arc<Stores<Arc<PodDetails>>>,
+    nodes: Arc<Stores<Labels>>,
+    targets: Arc<Targets<KubeletSample>>,
+}
+
+impl Source for KubeletSource {
+    fn fetch<'a>(&'a self, query: &'a Query, _: &'a FetchProgress) -> BoxFuture<'a, Fetched> {
+        Box::pin(async { self.usage(query).await.map(Some) })
+    }
+
+    fn kind(&self) -> SourceKind {
+        SourceKind::Scraped
+    }
+
+    fn needs_warm_up(&self) -> bool {
+        true
+    }
+
+    /// A wider fetch would scrape nodes that nobody asked about.
+    fn can_batch(&self) -> bool {
+        false
+    }
+}
+
+impl KubeletSource {
+    pub fn new(
+        connection: &Arc<Connection>,
+        pods: Arc<Stores<Arc<PodDetails>>>,
+        interval: Duration,
+    ) -> Self {
+        let targets = Targets::new(connection, interval, Box::new(KubeletSample::read));
+        Self { pods, nodes: Stores::new(&connection.api(), ["/api/v1", "nodes"]), targets }
+    }
+
+    async fn usage(&self, query: &Query) -> Result<Readings, Failure> {
+        let (asked_at, kind) = (Instant::now(), query.kind().unwrap_or(Kind::Pod));
+        let by_node: BTreeMap<String, Vec<Measurable>> = self.subjects_by_node(query, kind).await?;
+        // Every scrape is set going before any is waited for.
+        let want = |node: &String| {
+            self.targets
+                .want("", &format!("/api/v1/nodes/{}/proxy/metrics/resource", url_escaped(node)))
+        };
+        let targets: Vec<_> = by_node.keys().map(want).collect();
+        let (mut builder, mut body, mut missing) =
+            (UsageSetBuilder::default(), Vec::new(), Vec::new());
+        for ((node, subjects), target) in by_node.iter().zip(targets) {
+            let Scrapes { earlier, latest, gap }: Scrapes<KubeletSample> = match target {
+                Ok(target) => target.scrapes(self.targets.settings(), asked_at).await,
+                Err(gap) => Scrapes { earlier: None, latest: None, gap: Some(gap) },
+            };
+            let gap: Option<MissingSample> = gap.or_else(|| {
+                earlier.is_none().then(|| MissingSample::missing("waiting for a second sample"))
+            });
+            for (namespace, name, labels) in subjects {
+                let pod: &str = if kind == Kind::Pod { name } else { "" };
+                let measured =
+                    latest.as_ref().and_then(|latest| latest.content.usage(namespace, pod));
+                let gap = gap.clone().or_else(|| {
+                    measured
+                        .is_none()
+                        .then(|| MissingSample::missing("no rate from its last two samples"))
+                });
+                let placed = |gap: MissingSample| {
+                    gap.blaming(&format!("node {node}")).at(namespace, name, labels)
+                };
+                missing.extend(gap.map(placed));
+                let Some(measured) = measured else { continue };
+                let mut writer =
+                    BodyWriter::new(&mut body, Some(measured.timestamp), measured.window);
+                measured
+                    .parts
+                    .iter()
+                    .for_each(|(container, usage)| writer.part(kind, container, usage));
+                builder.push(Sample { namespace, name, labels, body: &body });
+            }
+        }
+        Ok(Readings { usage: Arc::new(builder.finish()), missing, ..Readings::default() })
+    }
+
+    async fn subjects_by_node(
+        &self,
+        query: &Query,
+        kind: Kind,
+    ) -> Result<BTreeMap<String, Vec<Measurable>>, Failure> {
+        let mut by_node: BTreeMap<String, Vec<Measurable>> = BTreeMap::new();
+        let mut consider = |node: &str, (namespace, name): &(String, String), labels: &Labels| {
+            if is_path_segment(node) && query.pick.admits(name, labels) {
+                by_node.entry(node.to_owned()).or_default().push((
+                    namespace.clone(),
+                    name.clone(),
+                    labels.clone(),
+                ));
+            }
+        };
+        if kind == Kind::Node {
+            let nodes = self.nodes.open(None).await?;
+            nodes.rows().iter().for_each(|(key, labels)| consider(&key.1, key, labels));
+        } else {
+            let pods = self.pods.open(query.namespace.as_deref()).await?;
+            pods.rows()
+                .iter()
+                .filter(|(_, pod)| pod.is_running())
+                .for_each(|(key, pod)| consider(&pod.node, key, &pod.labels));
+        }
+        Ok(by_node)
+    }
+}
