@@ -140,3 +140,25 @@ impl Checkpoint {
         self.members.write().seen.retain(|name, _| is_listed(name));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_values_pushes_out_none_and_leaves_after_an_hour() {
+        let pool = Pool::new(1 << 20, usize::MAX);
+        let checkpoint = Checkpoint::new(pool.clone());
+        let key = |namespace: &str, hash| ValueKey { namespace: namespace.to_owned(), hash };
+        let remember = |key: ValueKey, asked_at| {
+            checkpoint.remember(key.clone(), LastKnown { asked_at, ..Default::default() });
+            checkpoint.last_known(&key, asked_at).is_some()
+        };
+        let kept = (0..100_000).filter(|hash| remember(key("flood", *hash), 0)).count();
+        assert!((100..10_000).contains(&kept) && pool.used() < pool.limit / 2, "{kept}");
+        assert!(remember(key("flood", 0), 1_000) && remember(key("other", 0), 1_000));
+        assert!(checkpoint.last_known(&key("flood", 1), LIFETIME).is_none());
+        assert!(remember(key("flood", 99_999), LIFETIME));
+        assert_eq!(checkpoint.snapshot().values.len(), 3);
+    }
+}

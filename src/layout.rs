@@ -1,4 +1,4 @@
-//! Checks that imports run one way, and that the table in `docs/architecture.md` is true.
+//! Checks that imports run one way, that type names are unique, and that the table in `docs/architecture.md` is true.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -54,11 +54,10 @@ fn paths(source: &str) -> Vec<Vec<&str>> {
 }
 
 fn imports() -> Imports {
-    let mut modules = BTreeMap::new();
-    read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
+    let mut modules = sources();
     // These hold only tests, or only the entry point.
     let is_skipped =
-        |name: &String| ["simulation", "layout", "lib", "main"].contains(&name.as_str());
+        |name: &String| ["simulation", "tests", "layout", "lib", "main"].contains(&name.as_str());
     modules.retain(|module, _| !module.iter().any(is_skipped));
     let resolve = |from: &Module, path: Vec<&str>| {
         let mut target = from.clone();
@@ -117,14 +116,38 @@ fn the_architecture_table_names_what_each_part_uses() {
     assert_eq!(stated.collect::<BTreeMap<_, _>>(), actual);
 }
 
-#[test]
-fn the_member_core_knows_no_network() {
+fn sources() -> BTreeMap<Module, String> {
     let mut modules = BTreeMap::new();
-    read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/member"), &[], &mut modules);
-    for (module, source) in &modules {
+    read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
+    modules
+}
+
+#[test]
+fn the_cache_and_the_queries_know_no_network() {
+    let is_core = |module: &Module| module[0] == "query" || module.iter().any(|it| it == "cache");
+    for (module, source) in sources().iter().filter(|(module, _)| is_core(module)) {
         let is_network = |path: &Vec<&str>| {
-            ["http", "hyper", "kube", "axum"].contains(&path[0]) || path[1] == "net"
+            ["http", "hyper", "kube", "axum"].contains(&path[0])
+                || ["net", "client"].contains(&path[1])
         };
         assert_eq!(paths(source).into_iter().find(is_network), None, "{module:?}");
     }
+}
+
+#[test]
+fn no_two_types_have_one_name() {
+    let definition =
+        regex::Regex::new(r"(?m)^(?:pub\S* )?(?:struct|enum|trait|type) (\w+)").unwrap();
+    let mut homes = BTreeMap::new();
+    for (module, source) in sources() {
+        for found in definition.captures_iter(&source) {
+            assert_eq!(
+                homes.insert(found[1].to_owned(), module.clone()),
+                None,
+                "{} in {module:?}",
+                &found[1]
+            );
+        }
+    }
+    assert!(homes.len() > 300, "the types were not found");
 }

@@ -6,7 +6,8 @@
 #[doc(hidden)]
 pub mod agent;
 mod autoscaler;
-mod checkpoint;
+#[doc(hidden)]
+pub mod checkpoint;
 mod cli;
 #[doc(hidden)]
 pub mod client;

@@ -53,15 +53,18 @@ pub fn say_json(value: &serde_json::Value) {
 
 /// Lines up rows as kubectl does. Cells may hold a member's text, so they are made printable.
 pub fn table(rows: &[Vec<String>]) -> String {
-    let rows: Vec<Vec<String>> =
-        rows.iter().map(|row| row.iter().map(|cell| printable(cell, 400)).collect()).collect();
+    let shown = |cell: &String| printable(cell, 400);
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(String::len).max().unwrap_or(0)
+        rows.iter().filter_map(|row| Some(shown(row.get(column)?).len())).max().unwrap_or(0)
     };
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| {
-        let cells: String =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}   ")).collect();
+        let cells: String = row
+            .iter()
+            .map(shown)
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:<width$}   "))
+            .collect();
         cells.trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<String>>().join("\n")

@@ -2,6 +2,7 @@
 #![no_main]
 
 use fleet_metrics::source::api::decode::{usage::UsageDecoder, values};
+use fleet_metrics::checkpoint::format::Snapshot;
 use fleet_metrics::agent::allowlist::Allowlist;
 use fleet_metrics::source::prometheus::{reply, rules::Rules, template::Template};
 use fleet_metrics::source::scrape::{endpoint::redirected, families::Families, kubelet::KubeletSample};
@@ -85,6 +86,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         20 => text.parse::<Quantity>().into_iter().filter(|_| !text.starts_with(['+', '-'])).for_each(|parsed| {
             // A sign leads past the shortcut for plain counts.
             assert!(format!("+{text}").parse::<Quantity>().ok().is_none_or(|long| long.nanos() == parsed.nanos()));
+        }),
+        21 => drop(Snapshot::decode(bytes, 0)),
+        22 => Snapshot::from_json(bytes, 0).into_iter().for_each(|mut read| {
+            assert!(Snapshot::decode(&read.encode().unwrap(), 0).is_ok());
         }),
         _ => {}
     }

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::allowlist::Allowlist;
 use super::protocol::{REPLICAS_PATH, replicas_in};
 use crate::client::access::Access;
-use crate::client::deflate::Deflating;
+use crate::client::deflate::deflating;
 use crate::client::tunnel::{PING_INTERVAL, PING_TIMEOUT};
 use crate::client::{Client, JSON};
 use crate::model::query::MEMBER_READ_HEADER;
@@ -70,7 +70,7 @@ pub async fn serve(
         .max_send_buf_size(SEND_BUFFER)
         // A selector of 16 KiB triples when it is escaped.
         .max_header_list_size(128 << 10)
-        .serve_connection(TokioIo::new(tokio::io::join(reader, Deflating::new(writer))), service);
+        .serve_connection(TokioIo::new(tokio::io::join(reader, deflating(writer))), service);
     let follow_credentials = async {
         while member.changed().await.is_ok() {
             client.replace(Ok(&member.borrow_and_update()));

@@ -1,4 +1,4 @@
-//! Finds out which other replicas run, so that agents can be told to tunnel to those too.
+//! Finds out which other replicas run, so that agents can be told to dial those too.
 //!
 //! Each replica calls the aggregator every few seconds, and so meets whichever one answers. Only
 //! names pass between them.

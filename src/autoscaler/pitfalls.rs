@@ -7,6 +7,8 @@ pub enum Pitfall {
     /// The autoscaler cannot use the metric, whatever its value.
     Impossible(&'static str),
     Unsafe(&'static str),
+    /// It is right on a healthy day, and follows the load poorly in one kind of outage.
+    Limited(&'static str),
 }
 
 /// `has_agents` says whether the fleet has members that Karmada cannot dial.
@@ -23,6 +25,16 @@ pub fn pitfall(autoscaler: &Autoscaler, want: &Want, has_agents: bool) -> Option
         (AutoscalerKind::Federated, "Object") if is_average && has_agents => Pitfall::Unsafe(
             "FederatedHPA cannot see the replicas of a member behind an agent, and asks for too many if it has any; use the stock autoscaler on a total",
         ),
+        (AutoscalerKind::Federated, "Object") if is_average => Pitfall::Limited(
+            "when a member is lost and its traffic moves, FederatedHPA asks for several times the replicas that are needed; a fleet-total: as a Pods metric avoids that",
+        ),
+        (AutoscalerKind::Federated, "Resource" | "ContainerResource" | "Pods")
+            if !want.is_derived() =>
+        {
+            Pitfall::Limited(
+                "while a member's metrics fail, FederatedHPA counts its pods as idle and scales up late; a fleet-total: as a Pods metric avoids that",
+            )
+        }
         (AutoscalerKind::Stock, _) if needs_pods && autoscaler.sees_pods == Some(false) => {
             Pitfall::Impossible(
                 "it needs Pod objects, and its cluster has none of this workload; use a fleet-total: metric with an AverageValue target",
@@ -45,9 +57,10 @@ mod tests {
     fn the_table_of_the_guide() {
         use AutoscalerKind::{Federated, Stock};
         for (kind, sees_pods, has_agents, metric, expected) in [
-            (Federated, None, false, "Resource cpu Utilization", "fine"),
+            (Federated, None, false, "Resource cpu Utilization", "limited"),
             (Federated, None, false, "Pods external:queue AverageValue", "fine"),
-            (Federated, None, false, "Object hits AverageValue", "fine"),
+            (Federated, None, false, "Pods fleet-total:cpu AverageValue", "fine"),
+            (Federated, None, false, "Object hits AverageValue", "limited"),
             (Federated, None, true, "Object hits AverageValue", "unsafe"),
             (Federated, None, false, "Object external:queue AverageValue", "unsafe"),
             (Federated, None, false, "Object fleet-total:cpu AverageValue", "unsafe"),
@@ -77,6 +90,7 @@ mod tests {
             let found = match pitfall(&autoscaler, &want, has_agents) {
                 Some(Pitfall::Impossible(_)) => "impossible",
                 Some(Pitfall::Unsafe(_)) => "unsafe",
+                Some(Pitfall::Limited(_)) => "limited",
                 None => "fine",
             };
             assert_eq!(found, expected, "{kind:?} {metric}");

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, ensure};
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use http::{Request, Response, StatusCode, header};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::output::naming::Names;
@@ -78,9 +79,9 @@ pub struct Backend {
 }
 
 /// An answer of any status. A body that is no JSON gives `null`.
-pub struct ApiAnswer {
+pub struct ApiAnswer<B = Value> {
     pub status: StatusCode,
-    pub body: Value,
+    pub body: B,
     pub warnings: Vec<String>,
 }
 
@@ -96,6 +97,13 @@ impl ApiAnswer {
             Some(message) if !self.is_unserved() => Err(anyhow!("{message}")),
             _ => Err(no_server(&format!("HTTP {}", self.status))),
         }
+    }
+}
+
+impl ApiAnswer<Bytes> {
+    fn parsed(self) -> ApiAnswer {
+        let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        ApiAnswer { status: self.status, body, warnings: self.warnings }
     }
 }
 
@@ -126,7 +134,7 @@ impl BackendFlags {
         client.log_in().await;
         let route = Destination::Remote(client.clone());
         let ApiAnswer { status, body: answer, .. } =
-            with_progress("Connecting", route.get(CLUSTERS)).await?;
+            with_progress("Connecting", route.get(CLUSTERS)).await?.parsed();
         let has_agents: bool = answer["items"]
             .as_array()
             .is_some_and(|all| all.iter().any(|it| it["route"] == "agent"));
@@ -211,7 +219,14 @@ impl Backend {
     }
 
     pub async fn fetch(&self, path: &str) -> anyhow::Result<ApiAnswer> {
-        self.route.get(path).await
+        Ok(self.route.get(path).await?.parsed())
+    }
+
+    /// For an answer that is too large to be held as a [`Value`] too.
+    pub async fn fetch_as<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        let answer: ApiAnswer<Bytes> = self.route.get(path).await?;
+        let read = serde_json::from_slice(&answer.body).context("the answer is malformed");
+        read.or_else(|malformed| answer.parsed().into_object().and(Err(malformed)))
     }
 
     pub fn is_direct(&self) -> bool {
@@ -238,7 +253,7 @@ pub fn in_members(path: &str, members: &[String]) -> String {
 }
 
 impl Destination {
-    async fn get(&self, path: &str) -> anyhow::Result<ApiAnswer> {
+    async fn get(&self, path: &str) -> anyhow::Result<ApiAnswer<Bytes>> {
         let request = Request::get(path).header(header::ACCEPT, JSON);
         let response: Response<Body> = match self {
             Self::Remote(client) => {
@@ -263,10 +278,6 @@ impl Destination {
         let reading = axum::body::to_bytes(body, MAX_ANSWER_BYTES);
         let bytes =
             tokio::time::timeout(LONGEST_ANSWER, reading).await.context("the answer stalled")??;
-        Ok(ApiAnswer {
-            status: head.status,
-            body: serde_json::from_slice(&bytes).unwrap_or_default(),
-            warnings,
-        })
+        Ok(ApiAnswer { status: head.status, body: bytes, warnings })
     }
 }

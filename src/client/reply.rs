@@ -23,7 +23,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const MAX_LOCATION_BYTES: usize = 2 << 10;
 /// Replies above this size are decoded away from the request workers.
 const INLINE_DECODE_BYTES: usize = 64 << 10;
-/// Replies above this size do not reserve up the decoding of smaller ones.
+/// Replies above this size do not hold up the decoding of smaller ones.
 const HUGE_BYTES: usize = 8 << 20;
 /// A body is read into pieces of this size, which the allocator uses again at once. Buffers that
 /// double would each stay resident for a while after a refusal.

@@ -1,4 +1,4 @@
-//! Members from Admiralty's `AdmiraltyTarget` and `ClusterTarget` objects, and the source's proxy pods.
+//! Members from Admiralty's `Target` and `ClusterTarget` objects, and the source's proxy pods.
 
 use std::sync::Arc;
 
@@ -57,7 +57,7 @@ fn proxy_pod(pod: DynamicObject) -> Arc<ProxyPod> {
 pub fn start(clients: &Clients) -> Inventory {
     let (changed, client, clients) =
         (Arc::new(Notify::new()), clients.control_plane.typed(), clients.clone());
-    let targets = ["ClusterTarget", "AdmiraltyTarget"].map(|kind| {
+    let targets = ["ClusterTarget", "Target"].map(|kind| {
         let reduce = |object: DynamicObject| {
             AdmiraltyTarget::deserialize(&object.data["spec"]).unwrap_or_default()
         };
@@ -111,7 +111,7 @@ fn access(
         (false, Some(secret)) => secret,
         _ => return Err(anyhow!("exactly one of self and kubeconfigSecret must be set").into()),
     };
-    // A tenant's AdmiraltyTarget can only name the tenant's own Secrets.
+    // A tenant's Target can only name the tenant's own Secrets.
     let namespace: &str = if namespace.is_empty() { &secret.namespace } else { namespace };
     let key: &str = if secret.key.is_empty() { "config" } else { &secret.key };
     let context: Option<&str> = Some(secret.context.as_str()).filter(|context| !context.is_empty());

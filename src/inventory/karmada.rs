@@ -1,4 +1,4 @@
-//! Members from Karmada's `KarmadaCluster` objects.
+//! Members from Karmada's `Cluster` objects.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,11 +49,8 @@ fn reduce(object: DynamicObject) -> KarmadaCluster {
 
 pub fn start(client: &kube::Client) -> Inventory {
     let changed = Arc::new(Notify::new());
-    let clusters = Informer::start(
-        Selection::all(client, API_VERSION, "KarmadaCluster"),
-        changed.clone(),
-        reduce,
-    );
+    let clusters =
+        Informer::start(Selection::all(client, API_VERSION, "Cluster"), changed.clone(), reduce);
     Inventory::run("karmada", client.clone(), changed, move |secrets| {
         let contents = clusters.read();
         let members = contents.objects.iter().map(|((_, name), cluster)| {
@@ -69,12 +66,12 @@ pub fn start(client: &kube::Client) -> Inventory {
 }
 
 fn access(spec: Option<&ClusterSpec>, secrets: &mut Secrets) -> Result<Access, Unusable> {
-    let spec: &ClusterSpec = spec.context("the KarmadaCluster's spec is malformed")?;
+    let spec: &ClusterSpec = spec.context("the Cluster's spec is malformed")?;
     if spec.api_endpoint.is_empty() {
-        return Err(anyhow!("the KarmadaCluster has no apiEndpoint").into());
+        return Err(anyhow!("the Cluster has no apiEndpoint").into());
     }
     let SecretRef { namespace, name } =
-        spec.secret_ref.as_ref().context("the KarmadaCluster has no secretRef")?;
+        spec.secret_ref.as_ref().context("the Cluster has no secretRef")?;
     let token: Vec<u8> = secrets.value(namespace, name, "token")?;
     // Karmada joins the values of one header with commas.
     let proxy_headers = spec.proxy_header.iter().flat_map(|(header, values)| {

@@ -1,4 +1,7 @@
 //! Picks the one replica that writes.
+//!
+//! kube-lease-manager would not do: it compares the machines' clocks, and its holder goes on when it
+//! cannot renew.
 
 use std::time::Duration;
 

@@ -42,10 +42,10 @@ pub(super) async fn register(joiner: &Joiner, origin: &str, access: &Access) -> 
 
     // Nothing is created until every name is known to be free, or ours.
     let registered: Vec<Value> = control_plane.list(&cluster, "").await?;
-    if let Some(twin) =
+    if let Some(duplicate) =
         registered.iter().find(|other| other["spec"]["id"] == id && name_of(other) != name)
     {
-        bail!("it is already registered as {}", describe(twin));
+        bail!("it is already registered as {}", describe(duplicate));
     }
     if let Some(predecessor) =
         own(joiner, origin, &cluster).await?.filter(|current| current["spec"]["id"] != id)

@@ -49,7 +49,7 @@ impl std::hash::Hash for QueryKey {
     }
 }
 
-/// The keys of a query and of each wider one, worked out once and used for every member.
+/// The keys of a query and of each of its batches, worked out once and used for every member.
 #[derive(Clone, Debug)]
 pub struct Keys(Vec<QueryKey>);
 
@@ -142,7 +142,7 @@ impl Cache {
         self.begin(keys, None, now).earlier()
     }
 
-    /// Finds the query's slots. With a `census`, it also counts as demand for the wider ones.
+    /// Finds the query's slots. With a `census`, it also counts as demand for its batches.
     fn begin<'a>(&'a self, keys: &'a Keys, census: Option<Census>, now: Instant) -> Lookup<'a> {
         let is_scarce: bool = census.is_some() && self.shared.context.rate_limiter.is_spent();
         let price: usize = if is_scarce { SCARCE_REQUEST_PRICE } else { REQUEST_PRICE };

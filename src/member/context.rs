@@ -113,7 +113,7 @@ impl Context {
 
     /// Runs `task` in the member's span, until the member stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Boxed, since the wrapper would reserve it twice.
+        // Boxed, since the wrapper would hold it twice.
         let task = self.stop.clone().run_until_cancelled_owned(Box::pin(task));
         tokio::spawn(task.instrument(self.span.clone()));
     }

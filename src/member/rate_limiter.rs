@@ -1,4 +1,4 @@
-//! A member's request budget: a token bucket at which the namespaces take turns.
+//! A member's rate limiter: a token bucket at which the namespaces take turns.
 
 use std::collections::HashMap;
 use std::sync::Arc;

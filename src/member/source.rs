@@ -44,7 +44,7 @@ pub trait Source: Send + Sync {
     /// Whether it may be asked for more objects than a query wants.
     fn can_batch(&self) -> bool;
 
-    /// Whether many queries share one request of its own. It then takes from the budget itself, and
+    /// Whether many queries share one request of its own. It then waits for the rate limiter itself, and
     /// is not asked ahead of time.
     fn shares_requests(&self) -> bool {
         false

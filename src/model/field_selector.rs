@@ -1,4 +1,4 @@
-//! MetadataField selectors on `metadata.name` and `metadata.namespace`, the two that metrics support.
+//! Field selectors on `metadata.name` and `metadata.namespace`, the two that metrics support.
 
 use std::str::FromStr;
 

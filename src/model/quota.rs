@@ -47,7 +47,7 @@ impl Pool {
         Arc::new(Quota { pool: self.clone(), used: 0.into() })
     }
 
-    /// The quota of this name, which lasts while anything is charged to it.
+    /// The quota of this name, which lasts while it has a reservation.
     pub fn of(self: &Arc<Self>, name: &str) -> Arc<Quota> {
         let mut named = self.named.lock();
         if let Some(quota) = named.get(name).and_then(Weak::upgrade) {
@@ -134,20 +134,22 @@ mod tests {
     fn greedy_parties_never_reach_the_limit_and_leave_room_for_a_modest_one() {
         for seed in 0..200 {
             let (mut random, pool) = (fastrand::Rng::with_seed(seed), Pool::new(90_000, 50_000));
-            let mut charges: Vec<Reservation> = Vec::new();
+            let mut reservations: Vec<Reservation> = Vec::new();
             for _ in 0..500 {
                 let mut reservation = pool.of(&random.u8(..=seed as u8 % 8).to_string()).reserve(0);
                 if reservation.grow(random.usize(..3_000)).is_ok() {
                     assert!(reservation.quota.as_ref().unwrap().used() <= 30_000);
-                    charges.push(reservation);
+                    reservations.push(reservation);
                 }
-                if random.u8(..10) == 0 && !charges.is_empty() {
-                    charges.swap_remove(random.usize(..charges.len())).shrink(random.usize(..));
+                if random.u8(..10) == 0 && !reservations.is_empty() {
+                    reservations
+                        .swap_remove(random.usize(..reservations.len()))
+                        .shrink(random.usize(..));
                 }
-                assert_eq!(pool.used(), charges.iter().map(|it| it.bytes).sum::<usize>());
+                assert_eq!(pool.used(), reservations.iter().map(|it| it.bytes).sum::<usize>());
                 assert!(pool.of("modest").has_room_for(1_000), "seed {seed}");
             }
-            drop(charges);
+            drop(reservations);
             assert_eq!(pool.used(), 0);
         }
     }

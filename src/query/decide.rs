@@ -1,5 +1,8 @@
 //! Decides what the members' results allow. It is pure, and nothing else reads meaning into a result.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use super::decision::{Decision, MemberDecision};

@@ -94,14 +94,18 @@ impl Estimator<'_> {
         members: &[MemberDecision],
     ) -> Result<(Numbers, Vec<MemberPart>), QuantityError> {
         let before = || self.read_before.iter().chain(&self.lost).copied();
+        let all_series: BTreeSet<&Labels> = before().map(|part| &part.series).collect();
+        // External series that no two members share are added up, whatever the merge.
+        let is_sum: bool =
+            self.merge == Merge::Sum || !is_of_objects && all_series.len() == before().count();
         let mut estimates: Vec<MemberPart> = Vec::new();
-        match (self.merge, is_of_objects) {
-            (Merge::Sum, true) => {
-                for object in before().map(|part| &part.series).collect::<BTreeSet<&Labels>>() {
+        match (is_sum, is_of_objects) {
+            (true, true) => {
+                for object in all_series {
                     estimates.extend(self.grow(|part| part.series == *object, members)?);
                 }
             }
-            (Merge::Sum, false) => estimates = self.grow(|_| true, members)?,
+            (true, false) => estimates = self.grow(|_| true, members)?,
             _ => estimates.extend(self.lost.iter().copied().cloned()),
         }
         for seen in self.seen {
@@ -109,15 +113,13 @@ impl Estimator<'_> {
                 .iter_mut()
                 .find(|it| it.member == seen.member && it.series == seen.series)
             {
-                Some(it)
-                    if self.merge == Merge::Sum
-                        && it.reading.value.nanos() > seen.reading.value.nanos() => {}
+                Some(it) if is_sum && it.reading.value.nanos() > seen.reading.value.nanos() => {}
                 Some(it) => *it = seen.clone(),
                 None => estimates.push(seen.clone()),
             }
         }
         let mut numbers: Numbers = merge_parts(self.merge, self.read.iter().chain(&estimates))?;
-        if self.merge != Merge::Sum {
+        if !is_sum {
             for (series, floor) in merge_parts(self.merge, before())? {
                 let lower =
                     numbers.get_mut(&series).filter(|it| it.value.nanos() < floor.value.nanos());

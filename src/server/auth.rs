@@ -1,9 +1,9 @@
 //! Who is calling, and whether they may. Both questions are delegated to the control plane, and
 //! any doubt is a refusal.
 
+mod cache;
 mod certificate;
 mod impersonation;
-mod memo;
 mod review;
 pub mod trust;
 pub(super) mod user;
@@ -19,7 +19,7 @@ use super::status::ApiError;
 use crate::model::failure::Failure;
 pub use certificate::Peer;
 use certificate::Untrusted;
-use review::{Action, Decision};
+use review::{Action, Authorization};
 pub use review::{Lifetimes, Reviewer};
 use trust::Trust;
 use user::{MASTERS, User};
@@ -143,9 +143,9 @@ impl AccessControl {
     }
 
     async fn decide(&self, user: &User, action: Action<'_>) -> Result<(), ApiError> {
-        let decision: Decision = match &self.mode {
-            _ if user.is_in(MASTERS) => Decision::Allowed,
-            Mode::Standalone { .. } => Decision::Denied(String::new()),
+        let decision: Authorization = match &self.mode {
+            _ if user.is_in(MASTERS) => Authorization::Allowed,
+            Mode::Standalone { .. } => Authorization::Denied(String::new()),
             Mode::Delegated { reviewer, .. } => {
                 let decision = reviewer.decide(user, action).await;
                 decision.map_err(|cause| {
@@ -153,7 +153,7 @@ impl AccessControl {
                 })?
             }
         };
-        let Decision::Denied(reason) = decision else { return Ok(()) };
+        let Authorization::Denied(reason) = decision else { return Ok(()) };
         let separator: &str = if reason.is_empty() { "" } else { ": " };
         Err(ApiError::new(
             StatusCode::FORBIDDEN,

@@ -9,7 +9,7 @@ mod script;
 
 use cluster::{Habit, Trouble};
 use run::{Transcript, play};
-use script::{Action, Script, all_pods, pods, service};
+use script::{Script, ScriptStep, all_pods, pods, service};
 
 fn check(seed: u64) -> Transcript {
     let script = Script::random(seed);
@@ -49,7 +49,7 @@ fn requests(script: &Script, from: u64) -> (usize, usize) {
 #[test]
 fn a_query_that_is_asked_once_costs_one_request() {
     for query in [pods(false, 0), pods(true, 0), service(0)] {
-        assert_eq!(requests(&Script::calm().with(1_000, Action::Ask(query)), 0), (1, 0));
+        assert_eq!(requests(&Script::calm().with(1_000, ScriptStep::Ask(query)), 0), (1, 0));
     }
 }
 
@@ -94,16 +94,17 @@ fn an_api_that_is_down_gets_one_probe_a_second() {
         script.repeating(service(number), number as u64 * 50, 15_000, 90_000)
     });
     let (probes, _) =
-        requests(&script.with(30_000, Action::Fail(0, Some(Trouble::Status(503)))), 31);
+        requests(&script.with(30_000, ScriptStep::Fail(0, Some(Trouble::Status(503)))), 31);
     assert!((55..=62).contains(&probes), "{probes}");
 }
 
 #[test]
 fn queued_requests_stay_back_after_a_429() {
-    let crowd =
-        (0..200).fold(Script::calm(), |script, it| script.with(1_000, Action::Ask(service(it))));
-    let script =
-        crowd.with(0, Action::Fail(0, Some(Trouble::Throttles(10)))).with(1_000, Action::Crowd);
+    let crowd = (0..200)
+        .fold(Script::calm(), |script, it| script.with(1_000, ScriptStep::Ask(service(it))));
+    let script = crowd
+        .with(0, ScriptStep::Fail(0, Some(Trouble::Throttles(10))))
+        .with(1_000, ScriptStep::Crowd);
     assert_eq!(requests(&script, 0), (script.settings.burst as usize, 0));
 }
 
@@ -111,7 +112,7 @@ fn queued_requests_stay_back_after_a_429() {
 fn callers_of_one_query_do_not_keep_each_other_busy() {
     for query in [all_pods(), pods(false, 0), pods(true, 0), service(0)] {
         for fault in [None, Some(Trouble::Slow), Some(Trouble::Hangs), Some(Trouble::Status(503))] {
-            let mut script = Script::calm().with(0, Action::Fail(0, fault));
+            let mut script = Script::calm().with(0, ScriptStep::Fail(0, fault));
             script.poll_time = std::time::Duration::from_nanos(1);
             for first in [1_000, 1_000, 1_000, 1_005, 1_010] {
                 script = script.repeating(query.clone(), first, 15_000, 40_000);

@@ -26,7 +26,7 @@ const NOT_READY_AFTER: u64 = 40;
 const EVICTION_AFTER: u64 = 340;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Autoscaler {
+enum Scaler {
     Stock(Gauge),
     /// On a total that is divided among the pods.
     Federated(&'static str),
@@ -51,7 +51,7 @@ enum Incident {
 #[derive(Debug)]
 struct Scenario {
     seed: u64,
-    autoscaler: Autoscaler,
+    autoscaler: Scaler,
     weights: Vec<usize>,
     replicas: usize,
     /// In seconds.
@@ -60,7 +60,7 @@ struct Scenario {
 }
 
 impl Scenario {
-    fn random(seed: u64, autoscaler: impl FnOnce(&mut Rng) -> Autoscaler) -> Self {
+    fn random(seed: u64, autoscaler: impl FnOnce(&mut Rng) -> Scaler) -> Self {
         let random = &mut Rng::with_seed(seed);
         let weights: &[usize] =
             random.choice([&[1, 1][..], &[1, 1], &[1, 1, 1], &[2, 1, 1], &[1, 1, 1, 1]]).unwrap();
@@ -153,17 +153,17 @@ struct Moment {
 }
 
 async fn recommend(
-    autoscaler: Autoscaler,
+    autoscaler: Scaler,
     fleet: &Fleet,
     plant: &parking_lot::Mutex<Plant>,
 ) -> Option<(usize, f64)> {
     let (current, seen, placed) = {
         let plant = plant.lock();
         let is_seen =
-            |at: &usize| !matches!(plant.sites[*at].ailment, Ailment::CutOff | Ailment::Lost);
-        let (members, placement) = ((0..plant.sites.len()).filter(is_seen), plant.placement());
+            |at: &usize| !matches!(plant.members[*at].ailment, Ailment::CutOff | Ailment::Lost);
+        let (members, placement) = ((0..plant.members.len()).filter(is_seen), plant.placement());
         let pods =
-            members.clone().flat_map(|at| plant.sites[at].pods.iter().map(|it| it.0.clone()));
+            members.clone().flat_map(|at| plant.members[at].pods.iter().map(|it| it.0.clone()));
         (
             plant.replicas,
             pods.collect::<Vec<String>>(),
@@ -172,15 +172,15 @@ async fn recommend(
     };
     let calibration: f64 = placed as f64 / current as f64;
     Some(match autoscaler {
-        Autoscaler::Stock(gauge) => {
+        Scaler::Stock(gauge) => {
             let value: f64 = ask(fleet, gauge).await.ok()?.value;
             (for_average_value(value, TARGET, current, 1.0), value)
         }
-        Autoscaler::FederatedOnService => {
+        Scaler::FederatedOnService => {
             let value: f64 = ask(fleet, Gauge::ServiceSum).await.ok()?.value;
             (for_average_value(value, TARGET, placed, calibration), value)
         }
-        Autoscaler::Federated(name) => {
+        Scaler::Federated(name) => {
             let (pods, each) = ask_split(fleet, name).await.ok()?.value;
             let sampled: usize = seen.iter().filter(|name| pods.contains(name)).count();
             let metric =
@@ -217,7 +217,7 @@ fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
                 });
                 plant.step();
                 next_sync += match (recommended, autoscaler) {
-                    (None, Autoscaler::Federated(_) | Autoscaler::FederatedOnService) => {
+                    (None, Scaler::Federated(_) | Scaler::FederatedOnService) => {
                         stabilizer.back_off()
                     }
                     _ => SYNC_PERIOD,
@@ -228,28 +228,27 @@ fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
             for (_, incident) in incidents.iter().filter(|(at, _)| *at == time) {
                 match *incident {
                     Incident::Load(load) => plant.lock().load = load,
-                    Incident::Pull(member, pull) => plant.lock().sites[member].pull = pull,
+                    Incident::Pull(member, pull) => plant.lock().members[member].pull = pull,
                     Incident::Afflict(member, ailment) => plant.lock().afflict(member, ailment),
                     Incident::NotReady(member) => control_plane.set_ready(member, false),
-                    Incident::Evict(member) => plant.lock().sites[member].weight = 0,
+                    Incident::Evict(member) => plant.lock().members[member].weight = 0,
                     Incident::Mend(member) => {
                         plant.lock().afflict(member, Ailment::None);
-                        plant.lock().sites[member].weight = weights[member];
+                        plant.lock().members[member].weight = weights[member];
                         control_plane.set_ready(member, true);
                     }
                     Incident::Failover => servers.reverse(),
                     Incident::Restart(is_orderly) => {
-                        if let Some(checkpointer) =
-                            servers[0].checkpointer.take().filter(|_| is_orderly)
-                        {
-                            checkpointer.finish().await;
+                        match servers.remove(0) {
+                            old if is_orderly => old.stop().await,
+                            old => drop(old),
                         }
-                        servers[0] = start().await;
+                        servers.insert(0, start().await);
                     }
                 }
             }
             let plant = plant.lock();
-            let is_ailing: bool = plant.sites.iter().any(|site| site.ailment != Ailment::None);
+            let is_ailing: bool = plant.members.iter().any(|site| site.ailment != Ailment::None);
             let (need, replicas, working) = (plant.load / TARGET, plant.replicas, plant.working());
             moments.push(Moment { time, need, replicas, working, answers, is_ailing });
         }
@@ -321,10 +320,74 @@ fn check(scenario: &Scenario) -> Result<(), String> {
 
 #[test]
 fn the_stock_autoscaler_follows_the_load_whatever_fails() {
-    let total =
-        |random: &mut Rng| Autoscaler::Stock(Gauge::Total(random.choice(["cpu", "qps"]).unwrap()));
-    let all = super::for_each_seed(|seed| check(&Scenario::random(seed, total)));
+    check_all(|random| Scaler::Stock(Gauge::Total(random.choice(["cpu", "qps"]).unwrap())));
+}
+
+fn check_all(autoscaler: fn(&mut Rng) -> Scaler) {
+    let all = super::for_each_seed(|seed| check(&Scenario::random(seed, autoscaler)));
     let failures: Vec<&String> = all.iter().filter_map(|it| it.as_ref().err()).collect();
     let heads: Vec<&str> = failures.iter().filter_map(|it| it.lines().next()).collect();
     assert!(failures.is_empty(), "{}\n{heads:?}", failures[0]);
+}
+
+/// The replicas at the end of each 150 s, which begins with those incidents.
+fn replicas_after(
+    autoscaler: Scaler,
+    replicas: usize,
+    stages: &[&[Incident]],
+) -> Vec<(usize, usize)> {
+    let timed =
+        (1..).zip(stages).flat_map(|(number, all)| all.iter().map(move |it| (150 * number, *it)));
+    let length: u64 = 150 * (stages.len() as u64 + 1);
+    let scenario = Scenario {
+        seed: 0,
+        autoscaler,
+        weights: vec![1, 1],
+        replicas,
+        length,
+        incidents: timed.collect(),
+    };
+    let moments: Vec<Moment> = play(&scenario, Settings::USUAL);
+    moments
+        .iter()
+        .filter(|it| it.time % 150 == 145)
+        .skip(1)
+        .map(|it| (it.replicas, it.working))
+        .collect()
+}
+
+#[test]
+fn each_autoscaler_follows_the_load_through_an_outage_and_a_restart() {
+    use Incident::*;
+    for autoscaler in [
+        Scaler::Stock(Gauge::Total("cpu")),
+        Scaler::Stock(Gauge::External),
+        Scaler::Federated("cpu"),
+        Scaler::FederatedOnService,
+    ] {
+        let load = |replicas: f64| Load(replicas * TARGET);
+        let stages: [&[Incident]; 4] = [
+            &[Afflict(1, Ailment::MetricsFail)],
+            &[load(12.0)],
+            &[Restart(false), load(16.0)],
+            &[Mend(1), load(24.0)],
+        ];
+        let expected = [8, 12, 16, 24].map(|count| (count, count));
+        assert_eq!(replicas_after(autoscaler, 8, &stages), expected, "{autoscaler:?}");
+    }
+}
+
+#[test]
+fn the_survivor_gets_the_pods_for_a_lost_members_traffic() {
+    let loss: [&[Incident]; 2] = [&[Incident::Afflict(1, Ailment::Lost)], &[Incident::NotReady(1)]];
+    for autoscaler in [Scaler::Stock(Gauge::Total("cpu")), Scaler::Federated("cpu")] {
+        assert_eq!(replicas_after(autoscaler, 8, &loss), [(16, 8); 2], "{autoscaler:?}");
+    }
+    // It divides an Object metric twice by the share of replicas that it sees, as the manual warns.
+    assert_eq!(replicas_after(Scaler::FederatedOnService, 8, &loss), [(64, 32); 2]);
+}
+
+#[test]
+fn federated_hpa_follows_a_total_of_pods_whatever_fails() {
+    check_all(|random| Scaler::Federated(random.choice(["cpu", "qps"]).unwrap()));
 }

@@ -46,7 +46,7 @@ pub enum Ailment {
     Lost,
 }
 
-pub struct Site {
+pub struct FakeMember {
     server: Arc<FakeApiServer>,
     is_reachable: watch::Sender<bool>,
     /// Its share of the replicas.
@@ -58,7 +58,7 @@ pub struct Site {
 }
 
 pub struct Plant {
-    pub sites: Vec<Site>,
+    pub members: Vec<FakeMember>,
     /// In thousandths of a core, or of a request a second.
     pub load: f64,
     pub replicas: usize,
@@ -74,7 +74,7 @@ impl Plant {
     ) -> (Arc<Mutex<Self>>, Arc<ControlPlane>) {
         let site = |weight: &usize| {
             let (server, ailment, pods) = Default::default();
-            Site {
+            FakeMember {
                 server,
                 is_reachable: watch::Sender::new(true),
                 weight: *weight,
@@ -84,23 +84,23 @@ impl Plant {
             }
         };
         let mut plant =
-            Self { sites: weights.iter().map(site).collect(), load, replicas, created: 0 };
+            Self { members: weights.iter().map(site).collect(), load, replicas, created: 0 };
         plant.place(now() - SignedDuration::from_hours(1));
         plant.step();
         let shared = Arc::new(Mutex::new(plant));
-        let endpoints = |(number, site): (usize, &Site)| Endpoints {
+        let endpoints = |(number, site): (usize, &FakeMember)| Endpoints {
             server: site.server.clone(),
             source: Arc::new((shared.clone(), number)),
             is_reachable: site.is_reachable.clone(),
         };
         let members: Vec<Endpoints> =
-            shared.lock().sites.iter().enumerate().map(endpoints).collect();
+            shared.lock().members.iter().enumerate().map(endpoints).collect();
         (shared, ControlPlane::new(members))
     }
 
     pub fn afflict(&mut self, member: usize, ailment: Ailment) {
         let (site, is_cut) =
-            (&mut self.sites[member], matches!(ailment, Ailment::CutOff | Ailment::Lost));
+            (&mut self.members[member], matches!(ailment, Ailment::CutOff | Ailment::Lost));
         site.ailment = ailment;
         site.is_reachable.send_replace(!is_cut);
         site.server.fail(is_cut.then(|| Failure::Unreachable("refused".to_owned())));
@@ -108,16 +108,16 @@ impl Plant {
 
     /// Replaces a member with a new cluster at its address, in which its pods start anew.
     pub fn rebuild(&mut self, member: usize, is_noticed: bool) {
-        self.sites[member].server.rebuild(is_noticed);
-        self.sites[member].pods.clear();
+        self.members[member].server.rebuild(is_noticed);
+        self.members[member].pods.clear();
     }
 
     /// Each member's replicas. As in Karmada, each goes where most are lacking by the weights.
     pub fn placement(&self) -> Vec<usize> {
-        let mut counts: Vec<usize> = vec![0; self.sites.len()];
+        let mut counts: Vec<usize> = vec![0; self.members.len()];
         for _ in 0..self.replicas {
             let claim = |at: &usize| {
-                std::cmp::Reverse(self.sites[*at].weight * 100_000 / (2 * counts[*at] + 1))
+                std::cmp::Reverse(self.members[*at].weight * 100_000 / (2 * counts[*at] + 1))
             };
             let next: usize = (0..counts.len()).min_by_key(claim).unwrap();
             counts[next] += 1;
@@ -127,8 +127,8 @@ impl Plant {
 
     pub fn step(&mut self) {
         self.place(now());
-        for Site { server, pods, .. } in
-            self.sites.iter_mut().filter(|it| it.ailment != Ailment::Lost)
+        for FakeMember { server, pods, .. } in
+            self.members.iter_mut().filter(|it| it.ailment != Ailment::Lost)
         {
             let is_due = |pod: &FakePod| pod.ready_since.is_none() && now() >= pod.started + START;
             for (name, pod) in pods.iter_mut().filter(|(_, pod)| is_due(pod)) {
@@ -140,7 +140,7 @@ impl Plant {
 
     fn place(&mut self, started: Timestamp) {
         for (number, count) in self.placement().into_iter().enumerate() {
-            let Site { server, pods, ailment, .. } = &mut self.sites[number];
+            let FakeMember { server, pods, ailment, .. } = &mut self.members[number];
             if *ailment == Ailment::Lost {
                 continue;
             }
@@ -161,24 +161,25 @@ impl Plant {
     }
 
     pub fn working_in(&self, member: usize) -> usize {
-        let Site { pods, ailment, .. } = &self.sites[member];
+        let FakeMember { pods, ailment, .. } = &self.members[member];
         pods.iter()
             .filter(|(_, pod)| pod.ready_since.is_some() && *ailment != Ailment::Lost)
             .count()
     }
 
     pub fn working(&self) -> usize {
-        (0..self.sites.len()).map(|member| self.working_in(member)).sum()
+        (0..self.members.len()).map(|member| self.working_in(member)).sum()
     }
 
     fn load_of_a_pod_in(&self, member: usize) -> f64 {
         let pulls =
-            (0..self.sites.len()).map(|it| self.working_in(it) as f64 * self.sites[it].pull);
-        self.load * self.sites[member].pull / pulls.sum::<f64>()
+            (0..self.members.len()).map(|it| self.working_in(it) as f64 * self.members[it].pull);
+        self.load * self.members[member].pull / pulls.sum::<f64>()
     }
 
     fn read(&self, member: usize, query: &Query) -> Readings {
-        let (site, each): (&Site, f64) = (&self.sites[member], self.load_of_a_pod_in(member));
+        let (site, each): (&FakeMember, f64) =
+            (&self.members[member], self.load_of_a_pod_in(member));
         let reading = |thousandths: f64| {
             let value = Quantity::from_nanos((thousandths * 1e6) as i128);
             Reading {
@@ -237,7 +238,7 @@ impl Plant {
 impl Source for (Arc<Mutex<Plant>>, usize) {
     fn fetch<'a>(&'a self, query: &'a Query, _: &'a FetchProgress) -> BoxFuture<'a, Fetched> {
         let plant = self.0.lock();
-        let (takes, fetched): (u64, Fetched) = match plant.sites[self.1].ailment {
+        let (takes, fetched): (u64, Fetched) = match plant.members[self.1].ailment {
             Ailment::MetricsFail => (20, Err(Failure::status(503, ""))),
             Ailment::MetricsHang => (15_000, Err(Failure::Timeout)),
             Ailment::CutOff | Ailment::Lost => (1, Err(Failure::Unreachable("refused".to_owned()))),

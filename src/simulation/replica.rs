@@ -50,7 +50,7 @@ pub struct ControlPlane {
 /// One life of the server. Dropping it is a crash.
 pub struct Replica {
     pub fleet: Arc<Fleet>,
-    pub checkpointer: Option<Checkpointer>,
+    checkpointer: Option<Checkpointer>,
     _controller: AbortOnDropHandle<()>,
 }
 
@@ -118,6 +118,15 @@ impl ControlPlane {
             fleet: Fleet::new(clusters, None),
             checkpointer,
             _controller: AbortOnDropHandle::new(controller),
+        }
+    }
+}
+
+impl Replica {
+    /// As on SIGTERM.
+    pub async fn stop(mut self) {
+        if let Some(checkpointer) = self.checkpointer.take() {
+            checkpointer.finish().await;
         }
     }
 }

@@ -123,9 +123,9 @@ async fn examine(backend: &Backend, autoscaler: &Autoscaler, want: &Want) -> Fin
         _ => MetricStatus::Flagged,
     };
     finding.notes.extend(outcome.err());
-    finding
-        .notes
-        .extend(pitfall.map(|(Pitfall::Impossible(it) | Pitfall::Unsafe(it))| it.to_owned()));
+    finding.notes.extend(pitfall.map(
+        |(Pitfall::Impossible(it) | Pitfall::Unsafe(it) | Pitfall::Limited(it))| it.to_owned(),
+    ));
     if !autoscaler.has_status && autoscaler.kind == AutoscalerKind::Stock {
         let note = "no controller has looked at it; Karmada's installers leave horizontalpodautoscaling off";
         finding.notes.push(note.to_owned());

@@ -225,11 +225,9 @@ impl TopFlags {
         let is_wide: bool = self.output == Some(Output::Wide);
         let mut specs: Vec<Group> = Vec::new();
         if (is_wide || self.subject == Subject::Nodes) && !items.is_empty() && !backend.is_foreign {
-            let read = async {
-                read_groups(&backend.fetch(&format!("{path}&groupBy=name")).await?.into_object()?)
-            };
-            match with_progress("Reading the specs", read).await {
-                Ok(read) => specs = read,
+            let path: String = format!("{path}&groupBy=name");
+            match with_progress("Reading the specs", backend.fetch_as(&path)).await {
+                Ok(GroupList { items }) => specs = items,
                 Err(error) => remark(&format!("Warning: only usage is shown: {error:#}")),
             }
         }
@@ -244,6 +242,11 @@ impl TopFlags {
         self.print_sheets(layout.objects(&items), Some(layout.totals(&items)));
         Ok(())
     }
+}
+
+#[derive(Deserialize)]
+struct GroupList {
+    items: Vec<Group>,
 }
 
 fn read_groups(list: &Value) -> anyhow::Result<Vec<Group>> {

@@ -110,7 +110,7 @@ impl SlotCell {
         }
     }
 
-    /// Completes when nobody wants the fetch any more, or it belongs in the budget's other line.
+    /// Completes when nobody wants the fetch any more, or it belongs in the rate limiter's other line.
     async fn until_not_due(&self, priority: Priority) {
         loop {
             let (wanted, now) = (self.wanted.notified(), Instant::now());
@@ -122,11 +122,11 @@ impl SlotCell {
         }
     }
 
-    /// Passes the gate and then the budget. Returns whether to send.
+    /// Passes the circuit breaker and then the rate limiter. Returns whether to send.
     async fn wait_for_turn(&self, priority: Priority) -> bool {
         let breaker: &CircuitBreaker = &self.shared.breaker;
         loop {
-            // A wider fetch makes a poor probe: it may fail where every real query works.
+            // A batch makes a poor probe: it may fail where every real query works.
             if breaker.is_open() && !self.slot().is_asked(Instant::now()) {
                 self.announce(|slot| _ = slot.stand_down());
                 return false;
@@ -165,7 +165,7 @@ impl SlotCell {
             match failure {
                 None => context.health.answered(sent_at, true),
                 Some(cause) if is_asked => context.health.fail(api.group(), cause),
-                Some(cause) => tracing::debug!(%cause, "a wider fetch failed"),
+                Some(cause) => tracing::debug!(%cause, "a batch failed"),
             }
         };
         let (source, progress) = (sources.current(*api), FetchProgress::new(sent_at));

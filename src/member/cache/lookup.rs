@@ -1,6 +1,6 @@
 //! One query's way through a cache: which slot answers it, which is kept warm, and how long it waits.
 //!
-//! A wider fetch is our own idea. It serves a query only if it has a reading for every object that
+//! A batch is our own idea. It serves a query only if it has a reading for every object that
 //! the index knows for it. Where it has not, fails or is slow, the query's own fetch decides.
 
 use std::sync::Arc;
@@ -33,13 +33,13 @@ pub struct Lookup<'a> {
     pub shared: &'a CacheState,
     pub query: &'a Query,
     pub arrived: Instant,
-    /// The query's own slot, which need not exist while a wider one serves it.
+    /// The query's own slot, which need not exist while a batch serves it.
     pub own: Option<Arc<SlotCell>>,
     /// The widest first.
     pub batches: Vec<Batch>,
 }
 
-/// What the wider slots can do for a query.
+/// What the batches' slots can do for a query.
 enum Prospect {
     Serving(Samples),
     Coming,
@@ -120,7 +120,7 @@ impl Lookup<'_> {
         slot.failure(self.arrived).filter(|_| !may_close).or_else(hang)
     }
 
-    /// The newest fresh answer, or else what can be hoped for from the wider slots.
+    /// The newest fresh answer, or else what can be hoped for from the batches' slots.
     fn step(&self) -> Result<Outcome, Prospect> {
         let prospect: Prospect = self.consult_batches();
         let own_answer = self.own.as_ref().and_then(|own| {
@@ -147,7 +147,7 @@ impl Lookup<'_> {
         }
     }
 
-    /// Finds a wider slot that serves the query, and keeps the widest useful one that pays warm.
+    /// Finds a batch's slot that serves the query, and keeps the widest useful one that pays warm.
     fn consult_batches(&self) -> Prospect {
         let mut prospect = Prospect::Nothing;
         let mut needs_warming: bool = !self.batches.is_empty() && !self.shared.breaker.is_open();
@@ -209,14 +209,17 @@ impl Lookup<'_> {
         Earlier { last: best.map(|(view, _)| view), denial }
     }
 
-    /// The part of a wider slot's readings that answers the query, if nothing is lacking there.
+    /// The part of a batch's readings that answers the query, if nothing is lacking there.
     fn whole_view(&self, stored: &Stored) -> Option<Samples> {
         Some(self.view(stored, true)).filter(|view| self.is_whole(stored, view))
     }
 
     fn is_whole(&self, stored: &Stored, view: &Samples) -> bool {
         let rows = view.rows.iter().map(|row| view.readings.key_at(self.query, *row));
-        let missing = view.missing.iter().map(|gap| (&*gap.namespace, &*gap.name));
+        let missing = view
+            .missing
+            .iter()
+            .map(|missing_sample| (&*missing_sample.namespace, &*missing_sample.name));
         (stored.is_labelled || !matches!(self.query.pick, Pick::Matching(_)))
             && self
                 .index()
@@ -229,16 +232,18 @@ impl Lookup<'_> {
         let is_applied: bool = !is_batch && matches!(query.pick, Pick::Matching(_));
         let mut rows: Vec<u32> =
             readings.select(query, if is_applied { &Pick::All } else { &query.pick });
-        let is_asked_for = |gap: &&MissingSample| {
+        let is_asked_for = |missing_sample: &&MissingSample| {
             !is_batch
-                || query.namespace.as_ref().is_none_or(|asked| **asked == *gap.namespace)
-                    && query.pick.admits(&gap.name, &gap.labels)
+                || query.namespace.as_ref().is_none_or(|asked| **asked == *missing_sample.namespace)
+                    && query.pick.admits(&missing_sample.name, &missing_sample.labels)
         };
         let mut missing: Vec<&MissingSample> =
             readings.missing.iter().filter(is_asked_for).collect();
         if let Some(index) = self.index() {
             index.drop_deleted(&mut rows, stored.sent_at, |row| readings.key_at(query, *row));
-            index.drop_deleted(&mut missing, stored.sent_at, |&gap| (&gap.namespace, &gap.name));
+            index.drop_deleted(&mut missing, stored.sent_at, |&missing_sample| {
+                (&missing_sample.namespace, &missing_sample.name)
+            });
         }
         let missing: Vec<MissingSample> = missing.into_iter().cloned().collect();
         Samples { readings: stored.readings.clone(), rows, missing, sent_at: stored.sent_at }

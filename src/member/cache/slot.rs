@@ -32,9 +32,9 @@ pub enum Phase {
     Idle,
     /// Its task waits until the next fetch is due.
     Planned,
-    /// Waiting for the member's budget.
+    /// Waiting for the member's rate limiter.
     Queued,
-    /// Waiting at the closed breaker.
+    /// Waiting for the open circuit.
     Held(Failure),
     Sent,
     /// Sent, and unanswered for so long that queries no longer wait.
@@ -160,7 +160,7 @@ impl Slot {
             && self.ending.as_ref().is_none_or(|end| end.misses == 0)
     }
 
-    /// Whether a wider fetch that brought nothing deserves another try.
+    /// Whether a batch that brought nothing deserves another try.
     pub fn has_rested(&self, now: Instant) -> bool {
         self.phase != Phase::Overdue && self.ending.as_ref().is_none_or(|end| now >= end.rest_until)
     }
@@ -219,7 +219,7 @@ impl Slot {
         self.prefetch = None;
     }
 
-    /// Frees its readings if a wider slot has some that were sent for later, at `sent_at`.
+    /// Frees its readings if a batch's slot has some that were sent for later, at `sent_at`.
     pub fn supersede(&mut self, sent_at: Instant) {
         self.stored.take_if(|stored| stored.sent_at < sent_at);
         self.denied.take_if(|denied| denied.sent_at < sent_at);
@@ -235,7 +235,7 @@ impl Slot {
         let unused: Duration = self.used_at.map_or(Duration::MAX, |at| at.elapsed());
         let usable: Duration = settings.max_age.max(settings.max_stale);
         self.stored.take_if(|it| it.sent_at.elapsed() > usable && (unused > idle || is_denied));
-        // Most slots of a cold start have since been replaced by a wider one, and know nothing.
+        // Most slots of a cold start have since been replaced by a batch, and know nothing.
         let remembers: bool =
             self.prefetch.is_some() || self.denied.is_some() || !self.is_promising();
         self.phase != Phase::Idle
@@ -392,7 +392,7 @@ mod tests {
         assert_eq!(slot.plan(at(30), &SETTINGS).unwrap().at, at(55));
         assert!(slot.may_sleep_on(at(31), &SETTINGS) && !slot.may_sleep_on(at(55), &SETTINGS));
         slot.note_ask(at(32));
-        assert!(!slot.may_sleep_on(at(32), &SETTINGS), "the rhythm has quickened");
+        assert!(!slot.may_sleep_on(at(32), &SETTINGS), "the period has shortened");
         slot.plan(at(32), &SETTINGS);
         slot.note_ask(at(34));
         assert!(slot.may_sleep_on(at(34), &SETTINGS));

@@ -19,11 +19,11 @@ pub const SHORTEST_REFRESH: Duration = Duration::from_millis(100);
 pub const DEMAND_MEMORY: Duration = Duration::from_secs(70);
 /// A request costs a member about as much as this many objects in a reply.
 pub const REQUEST_PRICE: usize = 10;
-/// Its price while queries are queueing for the member's budget, when a request costs an answer.
+/// Its price while queries are queueing for the member's rate limiter, when a request costs an answer.
 pub const SCARCE_REQUEST_PRICE: usize = 1_000;
-/// A query waits this fraction of `--member-timeout` for a wider fetch, and then sends its own.
+/// A query waits this fraction of `--member-timeout` for a batch, and then sends its own.
 pub const BATCH_WAIT_DIVISOR: u32 = 8;
-/// A wider fetch that brings nothing is tried ever less often, down to this.
+/// A batch that brings nothing is tried ever less often, down to this.
 pub const LONGEST_BATCH_PAUSE: Duration = Duration::from_secs(60);
 
 // Failures.
@@ -46,5 +46,5 @@ pub const SERIES_MEMORY: Duration = Duration::from_secs(15 * 60);
 pub const ENTRY_BYTES: usize = 900;
 /// A cache this small is never trimmed, so that a flood elsewhere cannot empty it.
 pub const PROTECTED_ENTRIES: usize = 16;
-/// The most narrower queries that one entry counts. Far fewer make any wider fetch pay.
+/// The most narrower queries that one entry counts. Far fewer make any batch pay.
 pub const MAX_DEMANDS: usize = 20_000;

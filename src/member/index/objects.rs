@@ -77,7 +77,7 @@ fn mark(name: &str, uid: &str) -> u64 {
     foldhash::quality::FixedState::default().hash_one((name, uid))
 }
 
-/// ObjectIndex by namespace and name. Nodes live in the namespace with the empty name.
+/// Objects by namespace and name. Nodes live in the namespace with the empty name.
 #[derive(Debug, Default)]
 pub struct ObjectIndex {
     namespaces: HashMap<Box<str>, Namespace>,

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::memo::{Key, Loaded, Memo};
+use super::cache::{Loaded, ReviewCache, ReviewKey};
 use super::user::{ANONYMOUS, User};
 use crate::client::Client;
 use crate::client::reply::Limits;
@@ -38,7 +38,7 @@ pub struct Lifetimes {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Decision {
+pub enum Authorization {
     Allowed,
     Denied(String),
 }
@@ -111,11 +111,11 @@ impl Endpoint {
         outcome
     }
 
-    async fn review_access(&self, body: Bytes, lifetimes: Lifetimes) -> Loaded<Decision> {
+    async fn review_access(&self, body: Bytes, lifetimes: Lifetimes) -> Loaded<Authorization> {
         let status = self.post::<SubjectAccessReview>(body).await?.status.unwrap_or_default();
         Ok(match status.allowed {
-            true => (Decision::Allowed, lifetimes.allowed),
-            false => (Decision::Denied(status.reason.unwrap_or_default()), lifetimes.denied),
+            true => (Authorization::Allowed, lifetimes.allowed),
+            false => (Authorization::Denied(status.reason.unwrap_or_default()), lifetimes.denied),
         })
     }
 }
@@ -124,8 +124,8 @@ pub struct Reviewer {
     tokens: Endpoint,
     access: Arc<Endpoint>,
     lifetimes: Lifetimes,
-    users: Memo<Option<Arc<User>>>,
-    decisions: Memo<Decision>,
+    users: ReviewCache<Option<Arc<User>>>,
+    decisions: ReviewCache<Authorization>,
     strangers: Mutex<Bucket>,
 }
 
@@ -143,8 +143,8 @@ impl Reviewer {
                 "/apis/authorization.k8s.io/v1/subjectaccessreviews",
             )),
             lifetimes,
-            users: Memo::default(),
-            decisions: Memo::default(),
+            users: ReviewCache::new(),
+            decisions: ReviewCache::new(),
             strangers: Mutex::new(Bucket::full(STRANGERS.0, STRANGERS.1)),
         }
     }
@@ -170,7 +170,7 @@ impl Reviewer {
         };
         let mut key = KeyBuilder::default();
         key.add([token]);
-        let key: Key = key.finish();
+        let key: ReviewKey = key.finish();
         let review = async { self.users.entry(key).good_at(Instant::now(), load).await };
         self.as_stranger(self.users.last(&key), Option::is_some, review).await
     }
@@ -198,23 +198,29 @@ impl Reviewer {
         &self,
         user: &User,
         action: Action<'_>,
-    ) -> Result<Decision, Failure> {
-        let key: Key = access_key(user, action);
+    ) -> Result<Authorization, Failure> {
+        let key: ReviewKey = access_key(user, action);
         if user.name != ANONYMOUS {
             return self.review(key, user, action).await;
         }
         let review = Box::pin(self.review(key, user, action));
-        self.as_stranger(self.decisions.last(&key), |it| *it == Decision::Allowed, review).await
+        self.as_stranger(self.decisions.last(&key), |it| *it == Authorization::Allowed, review)
+            .await
     }
 
-    async fn review(&self, key: Key, user: &User, action: Action<'_>) -> Result<Decision, Failure> {
+    async fn review(
+        &self,
+        key: ReviewKey,
+        user: &User,
+        action: Action<'_>,
+    ) -> Result<Authorization, Failure> {
         let (entry, now, lifetimes) = (self.decisions.entry(key), Instant::now(), self.lifetimes);
         let load = || self.access.review_access(access_review(user, action), lifetimes);
-        let decision: Decision = entry.good_at(now, load).await?;
+        let decision: Authorization = entry.good_at(now, load).await?;
         // A permission that is used shortly before its end is renewed off the callers' path. None
         // is used for longer than its lifetime.
         let soon: Instant = now + lifetimes.allowed / 5;
-        if decision == Decision::Allowed && entry.needs_renewal(soon) {
+        if decision == Authorization::Allowed && entry.needs_renewal(soon) {
             let (access, body) = (self.access.clone(), access_review(user, action));
             tokio::spawn(async move {
                 entry.good_at(soon, || access.review_access(body, lifetimes)).await
@@ -246,7 +252,7 @@ fn access_review(user: &User, action: Action<'_>) -> Bytes {
 }
 
 /// Covers everything in [`access_review`].
-fn access_key(user: &User, action: Action<'_>) -> Key {
+fn access_key(user: &User, action: Action<'_>) -> ReviewKey {
     let mut key = KeyBuilder::default();
     match action {
         Action::Path { verb, path } => key.add([verb, path]),
@@ -282,8 +288,8 @@ impl KeyBuilder {
         self.0.update(&[0xfe]);
     }
 
-    fn finish(self) -> Key {
-        let mut key: Key = [0; 32];
+    fn finish(self) -> ReviewKey {
+        let mut key: ReviewKey = [0; 32];
         key.copy_from_slice(self.0.finish().as_ref());
         key
     }

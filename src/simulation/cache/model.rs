@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::cluster::{BASE, Habit, SILENCE, SLOWNESS, SeenRequest, Trouble};
-use super::run::{Answered, Transcript};
-use super::script::{Action, Pod, Script, brief};
+use super::run::{SeenAnswer, Transcript};
+use super::script::{Pod, Script, ScriptStep, brief};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::query::request::QueryError;
@@ -44,7 +44,7 @@ struct Model<'a> {
     /// For a query and a member: when the last reading that a caller saw was taken, and when it saw it.
     given: HashMap<(&'a Query, usize), (u64, u64)>,
     /// The last answer to each query that was neither estimated nor refused.
-    whole: HashMap<&'a Query, &'a Answered>,
+    whole: HashMap<&'a Query, &'a SeenAnswer>,
 }
 
 pub fn check(script: &Script, history: &Transcript) -> Complaint {
@@ -85,7 +85,7 @@ impl<'a> Model<'a> {
             whole: HashMap::new(),
         };
         for (position, (time, event)) in script.events.iter().enumerate() {
-            let until = |ends: &dyn Fn(&Action) -> bool| {
+            let until = |ends: &dyn Fn(&ScriptStep) -> bool| {
                 *time
                     ..script.events[position + 1..]
                         .iter()
@@ -93,26 +93,27 @@ impl<'a> Model<'a> {
                         .map_or(u64::MAX / 2, |it| it.0)
             };
             match event {
-                Action::Create(pod) => model.lives.push((pod, *time..u64::MAX)),
-                Action::Delete(pod) => {
+                ScriptStep::Create(pod) => model.lives.push((pod, *time..u64::MAX)),
+                ScriptStep::Delete(pod) => {
                     model.lives.iter_mut().find(|(own, _)| own.name == pod.name).unwrap().1.end =
                         *time;
                 }
-                Action::Fail(member, Some(fault)) => {
-                    let span = until(&|it| matches!(it, Action::Fail(own, None) if own == member));
+                ScriptStep::Fail(member, Some(fault)) => {
+                    let span =
+                        until(&|it| matches!(it, ScriptStep::Fail(own, None) if own == member));
                     model
                         .blind
                         .extend((*fault == Trouble::Unreachable).then(|| (*member, span.clone())));
                     model.faults.push((*member, *fault, span));
                 }
-                Action::Watch(member, false) => {
+                ScriptStep::Watch(member, false) => {
                     model.blind.push((
                         *member,
-                        until(&|it| matches!(it, Action::Watch(own, true) if own == member)),
+                        until(&|it| matches!(it, ScriptStep::Watch(own, true) if own == member)),
                     ));
                 }
-                Action::Crowd => model.crowds.push(*time),
-                Action::Restart => model.restart = *time,
+                ScriptStep::Crowd => model.crowds.push(*time),
+                ScriptStep::Restart => model.restart = *time,
                 _ => {}
             }
         }
@@ -162,13 +163,13 @@ impl<'a> Model<'a> {
     }
 
     /// When the last reading of that member was taken that this life of the server has served.
-    fn gave(&self, answer: &'a Answered, member: usize) -> Option<u64> {
+    fn gave(&self, answer: &'a SeenAnswer, member: usize) -> Option<u64> {
         let (taken, seen) = *self.given.get(&(&answer.query, member))?;
         (seen <= answer.asked && (taken >= self.restart) == (answer.asked >= self.restart))
             .then_some(taken)
     }
 
-    fn check_answer(&mut self, answer: &'a Answered) -> Complaint {
+    fn check_answer(&mut self, answer: &'a SeenAnswer) -> Complaint {
         let span: Range<u64> = answer.asked..answer.ended + 1;
         let timeout: u64 = self.script.settings.member_timeout.as_millis() as u64;
         require!(answer.ended - answer.asked <= timeout + 1, "it waited until {}", answer.ended);
@@ -216,7 +217,7 @@ impl<'a> Model<'a> {
     }
 
     /// A Service's sum does not fall, unless a member has taken its part back.
-    fn check_estimate(&self, answer: &Answered, items: &[(String, i128)]) -> Complaint {
+    fn check_estimate(&self, answer: &SeenAnswer, items: &[(String, i128)]) -> Complaint {
         let Some(last) = self.whole.get(&answer.query) else {
             return Err("nothing was known".to_owned());
         };
@@ -236,7 +237,7 @@ impl<'a> Model<'a> {
     /// `value` is one more than the time at which it was taken.
     fn check_age(
         &mut self,
-        answer: &'a Answered,
+        answer: &'a SeenAnswer,
         member: usize,
         value: i128,
         is_named: bool,
@@ -250,7 +251,7 @@ impl<'a> Model<'a> {
 
     fn check_pods(
         &mut self,
-        answer: &'a Answered,
+        answer: &'a SeenAnswer,
         member: usize,
         items: &[(String, i128)],
         is_named: bool,
@@ -258,7 +259,7 @@ impl<'a> Model<'a> {
         let (query, lag) = (&answer.query, self.script.members[member].lag);
         let span: Range<u64> = answer.asked..answer.ended + 1;
         // What an adapter says that it does not have can be missed only by a server that had it, and
-        // a wider reply that is short of pods takes the place of one that was not.
+        // a batch that is short of pods takes the place of one that was not.
         let has_had: bool = self.script.members[member].habit != Habit::Halves
             && self.gave(answer, member).is_some_and(|at| at + self.max_stale > span.end);
         let may_deny: bool =
@@ -287,7 +288,7 @@ impl<'a> Model<'a> {
 
     fn check_value(
         &mut self,
-        answer: &'a Answered,
+        answer: &'a SeenAnswer,
         member: usize,
         items: &[(String, i128)],
         is_named: bool,
@@ -339,7 +340,7 @@ impl<'a> Model<'a> {
     }
 
     /// Whether its last value is still young enough to serve, or its adapter still lists nothing.
-    fn is_still_forgetful(&self, answer: &'a Answered, member: usize) -> bool {
+    fn is_still_forgetful(&self, answer: &'a SeenAnswer, member: usize) -> bool {
         let taken: u64 = self.gave(answer, member).unwrap_or(0);
         let covers = |lasted: &Range<u64>| {
             lasted.start >= taken && lasted.start <= answer.asked && lasted.end > answer.ended
@@ -359,7 +360,7 @@ impl<'a> Model<'a> {
                 .min(settings.burst.into())
                 - 1.0;
             counted_at = request.sent;
-            require!(tokens > -0.05, "got more than its budget at {}", request.sent);
+            require!(tokens > -0.05, "got more than its rate at {}", request.sent);
             // No pause of a script is above 100 s, and the next ask is awaited for 15 s more.
             require!(request.sent <= last_ask + 115_000, "is still asked at {}", request.sent);
         }
@@ -410,7 +411,7 @@ fn check_probes(requests: &[&SeenRequest]) -> Complaint {
             continue;
         };
         let probes: Vec<u64> = run.iter().map(|it| it.sent).filter(|sent| *sent > known).collect();
-        // A probe may wait for the budget, and so come close to the next.
+        // A probe may wait for the rate limiter, and so come close to the next.
         let is_hasty = |three: &&[u64]| three[2] - three[0] < 1_000;
         let hasty: Option<&[u64]> = probes.windows(3).find(is_hasty);
         require!(hasty.is_none(), "got more than one probe a second: {hasty:?}");

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::cluster::{FakeCluster, SeenRequest, Trouble};
-use super::script::{Action, Pod, Script, brief};
+use super::script::{Pod, Script, ScriptStep, brief};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Pick, Query};
 use crate::query::Fleet;
@@ -23,7 +23,7 @@ const AFTERMATH: Duration = Duration::from_secs(140);
 /// Each item is a pod's, Service's or queue's name, with its value.
 pub type Seen = Result<Answer<Vec<(String, i128)>>, QueryError>;
 
-pub struct Answered {
+pub struct SeenAnswer {
     pub query: Query,
     pub asked: u64,
     pub ended: u64,
@@ -31,11 +31,11 @@ pub struct Answered {
 }
 
 pub struct Transcript {
-    pub answers: Vec<Answered>,
+    pub answers: Vec<SeenAnswer>,
     pub requests: Vec<SeenRequest>,
 }
 
-impl Answered {
+impl SeenAnswer {
     pub fn kind(&self) -> &'static str {
         match &self.seen {
             Ok(answer) if answer.warnings.is_empty() => "whole",
@@ -120,13 +120,13 @@ pub fn play(script: &Script) -> Transcript {
         for (time, event) in script.events.iter().cloned() {
             sleep_until(began + Duration::from_millis(time)).await;
             match event {
-                Action::Ask(query) => {
+                ScriptStep::Ask(query) => {
                     let fleet: Arc<Fleet> = replica.fleet.clone();
                     asking.push(tokio::spawn(async move {
                         let seen: Seen = ask(&fleet, query.clone())
                             .instrument(tracing::error_span!("caller"))
                             .await;
-                        Answered {
+                        SeenAnswer {
                             query,
                             asked: time,
                             ended: began.elapsed().as_millis() as u64,
@@ -134,20 +134,20 @@ pub fn play(script: &Script) -> Transcript {
                         }
                     }));
                 }
-                Action::Create(pod) => put(&members[pod.member].server, &pod, true),
-                Action::Delete(pod) => put(&members[pod.member].server, &pod, false),
-                Action::Fail(member, fault) => {
+                ScriptStep::Create(pod) => put(&members[pod.member].server, &pod, true),
+                ScriptStep::Delete(pod) => put(&members[pod.member].server, &pod, false),
+                ScriptStep::Fail(member, fault) => {
                     *clusters[member].fault.lock() = fault;
                     let is_reachable: bool = fault != Some(Trouble::Unreachable);
                     members[member].is_reachable.send_replace(is_reachable);
                     let refusal = || Failure::Unreachable("refused".to_owned());
                     members[member].server.fail((!is_reachable).then(refusal));
                 }
-                Action::Watch(member, works) => {
+                ScriptStep::Watch(member, works) => {
                     members[member].server.fail((!works).then(|| Failure::status(500, "")));
                 }
-                Action::Crowd => {}
-                Action::Restart => {
+                ScriptStep::Crowd => {}
+                ScriptStep::Restart => {
                     asking.iter().for_each(|task| task.abort());
                     drop(replica);
                     replica = control_plane.start(script.settings, "", false).await;
@@ -168,7 +168,7 @@ pub fn play(script: &Script) -> Transcript {
 
 impl fmt::Display for Transcript {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let answers = self.answers.iter().map(|Answered { query, asked, ended, seen }| {
+        let answers = self.answers.iter().map(|SeenAnswer { query, asked, ended, seen }| {
             (*asked, format!("ask {}: at {ended}, {seen:?}", brief(query)))
         });
         let requests =

@@ -25,7 +25,7 @@ pub struct Pod {
 }
 
 #[derive(Clone, Debug)]
-pub enum Action {
+pub enum ScriptStep {
     Ask(Query),
     Create(Pod),
     Delete(Pod),
@@ -33,7 +33,7 @@ pub enum Action {
     Fail(usize, Option<Trouble>),
     /// Whether that member's watch works.
     Watch(usize, bool),
-    /// Marks more queries at once than the budget allows.
+    /// Marks more queries at once than the rate limiter allows.
     Crowd,
     Restart,
 }
@@ -47,7 +47,7 @@ pub struct Script {
     /// The pods that are there from the start.
     pub pods: Vec<Pod>,
     /// In order of time.
-    pub events: Vec<(u64, Action)>,
+    pub events: Vec<(u64, ScriptStep)>,
 }
 
 fn custom(resource: &str, selector: Selector) -> Series {
@@ -99,7 +99,7 @@ impl Script {
         script
     }
 
-    pub fn with(mut self, time: u64, event: Action) -> Self {
+    pub fn with(mut self, time: u64, event: ScriptStep) -> Self {
         self.events.insert(self.events.partition_point(|(at, _)| *at <= time), (time, event));
         self
     }
@@ -107,7 +107,7 @@ impl Script {
     pub fn repeating(self, query: Query, first: u64, period: u64, end: u64) -> Self {
         (first..end)
             .step_by(period as usize)
-            .fold(self, |all, at| all.with(at, Action::Ask(query.clone())))
+            .fold(self, |all, at| all.with(at, ScriptStep::Ask(query.clone())))
     }
 
     pub fn random(seed: u64) -> Self {
@@ -137,11 +137,11 @@ impl Script {
             let pod: Pod = pod(member, namespace, random.usize(..APPS), number);
             let created: u64 = if random.u8(..4) == 0 { random.u64(1..LENGTH) } else { 0 };
             if random.u8(..4) == 0 {
-                self = self.with(random.u64(created + 1..=LENGTH), Action::Delete(pod.clone()));
+                self = self.with(random.u64(created + 1..=LENGTH), ScriptStep::Delete(pod.clone()));
             }
             match created {
                 0 => self.pods.push(pod),
-                _ => self = self.with(created, Action::Create(pod)),
+                _ => self = self.with(created, ScriptStep::Create(pod)),
             }
         }
         self
@@ -174,22 +174,26 @@ impl Script {
                 let (fault, end) = (random_fault(random), time + random.u64(500..70_000));
                 self = match random.u8(..6) {
                     0 => self
-                        .with(time, Action::Watch(member, false))
-                        .with(end, Action::Watch(member, true)),
+                        .with(time, ScriptStep::Watch(member, false))
+                        .with(end, ScriptStep::Watch(member, true)),
                     _ => self
-                        .with(time, Action::Fail(member, Some(fault)))
-                        .with(end, Action::Fail(member, None)),
+                        .with(time, ScriptStep::Fail(member, Some(fault)))
+                        .with(end, ScriptStep::Fail(member, None)),
                 };
                 if random.u8(..5) == 0 {
                     let at: u64 = random.u64(time..end).min(LENGTH);
-                    self = (1..25).fold(self.with(at, Action::Crowd), |all, it| {
-                        all.with(at, Action::Ask(service(it)))
+                    self = (1..25).fold(self.with(at, ScriptStep::Crowd), |all, it| {
+                        all.with(at, ScriptStep::Ask(service(it)))
                     });
                 }
                 time = end + random.u64(1..LENGTH);
             }
         }
-        if random.u8(..3) == 0 { self.with(random.u64(..LENGTH), Action::Restart) } else { self }
+        if random.u8(..3) == 0 {
+            self.with(random.u64(..LENGTH), ScriptStep::Restart)
+        } else {
+            self
+        }
     }
 }
 
@@ -251,9 +255,9 @@ impl fmt::Display for Script {
         writeln!(out, "{:?}\n{:?}", self.settings, self.members)?;
         writeln!(out, "pods: {}", self.pods.iter().map(name).collect::<Vec<_>>().join(", "))?;
         self.events.iter().try_for_each(|(time, event)| match event {
-            Action::Ask(_) => Ok(()),
-            Action::Create(pod) => writeln!(out, "{time:>7} create {}", name(pod)),
-            Action::Delete(pod) => writeln!(out, "{time:>7} delete {}", name(pod)),
+            ScriptStep::Ask(_) => Ok(()),
+            ScriptStep::Create(pod) => writeln!(out, "{time:>7} create {}", name(pod)),
+            ScriptStep::Delete(pod) => writeln!(out, "{time:>7} delete {}", name(pod)),
             other => writeln!(out, "{time:>7} {other:?}"),
         })
     }

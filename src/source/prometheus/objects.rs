@@ -33,7 +33,7 @@ impl Fold for HashSet<(String, String)> {
 
 impl ObjectPicker {
     /// Keeps the items that `query` picks, each with its object's labels where they are known. The
-    /// gap says that some could not be told.
+    /// missing sample says that some could not be told.
     pub async fn pick<'a, T>(
         &self,
         query: &Query,

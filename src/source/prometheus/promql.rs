@@ -61,7 +61,7 @@ impl Matchers {
         is_dns_subdomain(namespace).then_some(self)
     }
 
-    /// ObjectPicker are never named, so that a query does not grow with their number.
+    /// Objects are never named, so that a query does not grow with their number.
     pub fn having(mut self, label: &str) -> Self {
         self.0.push(Matcher {
             label: label.to_owned(),

@@ -119,11 +119,11 @@ impl Mapping {
         let template: String = template.split_whitespace().collect();
         for resource in built_in() {
             let label: String = template
-                .replace("<<.GroupResource>>", &resource.kind.to_ascii_lowercase())
+                .replace("<<.Resource>>", &resource.kind.to_ascii_lowercase())
                 .replace("<<.Group>>", &resource.group.replace(['.', '-'], "_"));
             ensure!(
-                is_label_name(&label) && template.contains("<<.GroupResource>>"),
-                "resources.template has to make a label's name from <<.GroupResource>>, and may use <<.Group>>"
+                is_label_name(&label) && template.contains("<<.Resource>>"),
+                "resources.template has to make a label's name from <<.Resource>>, and may use <<.Group>>"
             );
             if pairs.iter().all(|(known, _)| *known != label) {
                 pairs.push((label, resource));
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn labels_and_resources_find_each_other() {
-        let declared = "{template: 'kube_<< .GroupResource >>', overrides: {svc: {resource: Service}, \
+        let declared = "{template: 'kube_<< .Resource >>', overrides: {svc: {resource: Service}, \
             ing: {group: extensions, resource: ingress}, gw: {group: x.io, resource: gateway}}}";
         let mapping = Mapping::new(serde_saphyr::from_str(declared).unwrap()).unwrap();
         for (label, path) in [

@@ -126,7 +126,7 @@ impl PrometheusServer {
         party: &str,
         sent_at: Instant,
     ) -> Result<(Vector, Reservation), Failure> {
-        // A longer wait for our own rate_limiter would pass for a member that hangs.
+        // A longer wait for our own rate limiter would pass for a member that hangs.
         let turn = timeout(
             self.settings.member_timeout / 2,
             self.rate_limiter().take_for(party, Priority::Urgent),

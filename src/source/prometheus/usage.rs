@@ -7,7 +7,7 @@ use super::objects::ObjectName;
 use super::promql::Matchers;
 use super::resources::GroupResource;
 use super::rules::{UsageRule, UsageRules};
-use super::view::{MemberView, Points};
+use super::view::{Evaluation, MemberView};
 use crate::member::source::{FetchProgress, Fetched};
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
@@ -27,7 +27,7 @@ struct PartUsage<'a> {
 
 /// One rule's result, with the labels that name its objects.
 struct Evaluated<'a> {
-    points: Points<'a>,
+    points: Evaluation<'a>,
     object_label: &'a str,
     namespace_label: &'a str,
     container_label: &'a str,
@@ -46,12 +46,12 @@ pub async fn fetch(view: &MemberView, query: &Query, progress: &FetchProgress) -
     let (Some(cpu), Some(memory)) = (cpu, memory) else { return Ok(Some(Readings::default())) };
     let objects: BTreeMap<ObjectName<'_>, PartUsage<'_>> =
         join([&cpu, &memory], query.namespace.as_deref())?;
-    let (picked, gap) = view
+    let (picked, missing_sample) = view
         .objects
         .pick(query, &GroupResource::of_path(kind.resource()), objects.into_iter().collect())
         .await;
     let (mut builder, mut body, mut missing) =
-        (UsageSetBuilder::default(), Vec::new(), Vec::from_iter(gap));
+        (UsageSetBuilder::default(), Vec::new(), Vec::from_iter(missing_sample));
     for ((namespace, name), labels, PartUsage { parts, has_no_number }) in picked {
         let labels: Labels = labels.unwrap_or_default();
         if has_no_number {
@@ -117,7 +117,7 @@ async fn evaluate<'a>(
     let Some(matchers) = matchers else { return Ok(None) };
     group_by.retain(|label| !label.is_empty());
     let promql: String = view.render(template, "", &matchers.having(object_label), &group_by)?;
-    let points: Points<'a> = view.evaluate(&promql, namespace_label, "", progress).await?;
+    let points: Evaluation<'a> = view.evaluate(&promql, namespace_label, "", progress).await?;
     Ok(Some(Evaluated { points, object_label, namespace_label, container_label }))
 }
 

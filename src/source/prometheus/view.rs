@@ -19,12 +19,12 @@ pub struct MemberView {
 }
 
 /// The result of one evaluation, as far as it is this member's.
-pub struct Points<'a> {
+pub struct Evaluation<'a> {
     vector: Arc<Vector>,
     names: &'a [String],
 }
 
-impl Points<'_> {
+impl Evaluation<'_> {
     fn namespaces(&self) -> Option<&Namespaces> {
         self.names.iter().find_map(|name| self.vector.get(name))
     }
@@ -57,10 +57,10 @@ impl MemberView {
         namespace_label: &str,
         party: &str,
         progress: &FetchProgress,
-    ) -> Result<Points<'_>, Failure> {
+    ) -> Result<Evaluation<'_>, Failure> {
         let (vector, sent_at) = self.lister.server.evaluate(query, namespace_label, party).await?;
         progress.backdate(sent_at);
-        Ok(Points { vector, names: &self.names })
+        Ok(Evaluation { vector, names: &self.names })
     }
 
     /// A rule's query. In a store it keeps the clusters apart, and is the same for all members.

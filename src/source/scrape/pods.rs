@@ -30,7 +30,7 @@ const MAX_ADVERTISED_NAMES: usize = 5_000;
 pub type NameFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// An object to describe, and the names of the pods whose values are added for it.
-type Described = (String, Labels, BTreeSet<String>);
+type PodGroup = (String, Labels, BTreeSet<String>);
 
 pub struct PodSource {
     pods: Arc<Stores<Arc<PodDetails>>>,
@@ -51,7 +51,7 @@ impl Source for PodSource {
         SourceKind::Scraped
     }
 
-    /// A wider fetch would scrape pods that nobody asked about.
+    /// A batch would scrape pods that nobody asked about.
     fn can_batch(&self) -> bool {
         false
     }
@@ -116,7 +116,7 @@ impl PodSource {
             _ => return Ok(Readings::default()),
         };
         let pods = self.pods.open(Some(namespace)).await?;
-        let subjects: Vec<Described> = match kind {
+        let subjects: Vec<PodGroup> = match kind {
             "Service" => self.services(query).await?,
             "Namespace" => vec![(
                 namespace.to_owned(),
@@ -156,23 +156,26 @@ impl PodSource {
         for (name, labels, pods) in &subjects {
             let (first_missing, mut unknown): (usize, usize) = (answer.missing.len(), 0);
             let mut total = PodSum::default();
-            let mut report = |pod: &str, gap: MissingSample| {
-                answer.missing.push(gap.blaming(&format!("pod {pod}")).at(namespace, name, labels))
+            let mut report = |pod: &str, missing_sample: MissingSample| {
+                answer
+                    .missing
+                    .push(missing_sample.blaming(&format!("pod {pod}")).at(namespace, name, labels))
             };
             for (pod, target) in
                 pods.iter().filter_map(|pod| Some((pod, targets.get(pod.as_str())?)))
             {
-                let gap: Option<MissingSample> = match target {
+                let missing_sample: Option<MissingSample> = match target {
                     Ok(target) => total.add(
                         target.scrapes(self.targets.settings(), asked_at).await,
                         metric,
                         selector,
                     ),
-                    Err(gap) => Some(gap.clone()),
+                    Err(missing_sample) => Some(missing_sample.clone()),
                 };
-                let is_lacking: bool = gap.as_ref().is_some_and(|it| it.stale_for.is_none());
+                let is_lacking: bool =
+                    missing_sample.as_ref().is_some_and(|it| it.stale_for.is_none());
                 unknown += usize::from(is_lacking && is_settled(pod).is_some());
-                gap.into_iter().for_each(|gap| report(pod, gap));
+                missing_sample.into_iter().for_each(|missing_sample| report(pod, missing_sample));
             }
             match total.reading() {
                 Some(Ok(reading)) => {
@@ -220,7 +223,7 @@ impl PodSource {
         })
     }
 
-    async fn services(&self, query: &Query) -> Result<Vec<Described>, Failure> {
+    async fn services(&self, query: &Query) -> Result<Vec<PodGroup>, Failure> {
         let namespace: Option<&str> = query.namespace.as_deref();
         let (services, slices) =
             tokio::try_join!(self.services.open(namespace), self.endpoint_slices.open(namespace),)?;
@@ -257,7 +260,7 @@ impl PodSum {
         metric: &str,
         selector: &Selector,
     ) -> Option<MissingSample> {
-        let Some(latest) = &scrapes.latest else { return scrapes.gap };
+        let Some(latest) = &scrapes.latest else { return scrapes.missing_sample };
         let previous = scrapes
             .earlier
             .as_ref()
@@ -265,7 +268,7 @@ impl PodSum {
         let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
         let (part, window): (f64, Option<i64>) =
             match latest.content.value(metric, selector, previous) {
-                PodValue::Absent => return scrapes.gap,
+                PodValue::Absent => return scrapes.missing_sample,
                 PodValue::Unknown(cause) => return Some(MissingSample::missing(cause)),
                 PodValue::Gauge(value) => (value, None),
                 PodValue::Rate(value) => (value, window),
@@ -277,7 +280,7 @@ impl PodSum {
         *self.sum.get_or_insert(0.0) += part;
         self.pods += 1;
         self.oldest = self.oldest.into_iter().chain([(latest.timestamp, window)]).min();
-        scrapes.gap
+        scrapes.missing_sample
     }
 
     /// `None` if no pod has the metric, or if it is the mean of no observations.

@@ -39,7 +39,7 @@ pub trait Scraped: Send + Sync + Sized + 'static {
     fn weight(&self) -> usize;
 }
 
-pub struct Snapshot<T> {
+pub struct TargetScrape<T> {
     pub content: T,
     pub at: Instant,
     /// In Unix seconds.
@@ -49,8 +49,8 @@ pub struct Snapshot<T> {
 
 /// The last two good scrapes, and how the last attempt failed if it did.
 struct LastScrapes<T> {
-    earlier: Option<Arc<Snapshot<T>>>,
-    latest: Option<Arc<Snapshot<T>>>,
+    earlier: Option<Arc<TargetScrape<T>>>,
+    latest: Option<Arc<TargetScrape<T>>>,
     failure: Option<Failure>,
 }
 
@@ -61,11 +61,11 @@ pub struct ScrapeTarget<T> {
     last_used: Mutex<Instant>,
 }
 
-/// What a target has to show. With a gap that is not staleness, it has no snapshots.
+/// What a target has to show. It has no scrapes if its sample is missing, and not just stale.
 pub struct Scrapes<T> {
-    pub earlier: Option<Arc<Snapshot<T>>>,
-    pub latest: Option<Arc<Snapshot<T>>>,
-    pub gap: Option<MissingSample>,
+    pub earlier: Option<Arc<TargetScrape<T>>>,
+    pub latest: Option<Arc<TargetScrape<T>>>,
+    pub missing_sample: Option<MissingSample>,
 }
 
 impl<T> ScrapeTarget<T> {
@@ -88,13 +88,15 @@ impl<T> ScrapeTarget<T> {
             .map(describe)
             .or_else(|| is_overdue.then(|| Failure::Timeout.summary()));
         match (cause, age.filter(|age| *age <= settings.max_stale)) {
-            (Some(cause), None) => {
-                Scrapes { earlier: None, latest: None, gap: Some(MissingSample::missing(cause)) }
-            }
+            (Some(cause), None) => Scrapes {
+                earlier: None,
+                latest: None,
+                missing_sample: Some(MissingSample::missing(cause)),
+            },
             (cause, stale_for) => Scrapes {
                 earlier: history.earlier.clone(),
                 latest: history.latest.clone(),
-                gap: cause
+                missing_sample: cause
                     .map(|cause| MissingSample { stale_for, ..MissingSample::missing(cause) }),
             },
         }
@@ -175,8 +177,8 @@ impl<T: Scraped> Targets<T> {
         let mut path: String = key.1.clone();
         loop {
             let (began, has_failed) = (Instant::now(), target.history.borrow().failure.is_some());
-            let previous: Option<Arc<Snapshot<T>>> = target.history.borrow().latest.clone();
-            let outcome: Result<Snapshot<T>, Failure> =
+            let previous: Option<Arc<TargetScrape<T>>> = target.history.borrow().latest.clone();
+            let outcome: Result<TargetScrape<T>, Failure> =
                 Box::pin(self.scrape(&mut path, has_failed, previous)).await;
             if outcome.is_err() {
                 path.clone_from(&key.1);
@@ -211,7 +213,7 @@ impl<T: Scraped> Targets<T> {
     }
 
     /// A rate over a long outage would hide what is happening now.
-    fn is_recent(&self, snapshot: &Snapshot<T>, now: Instant) -> bool {
+    fn is_recent(&self, snapshot: &TargetScrape<T>, now: Instant) -> bool {
         now - snapshot.at <= SHORTEST_IDLE.max(4 * self.interval)
     }
 
@@ -238,8 +240,8 @@ impl<T: Scraped> Targets<T> {
         self: &Arc<Self>,
         path: &mut String,
         has_failed: bool,
-        previous: Option<Arc<Snapshot<T>>>,
-    ) -> Result<Snapshot<T>, Failure> {
+        previous: Option<Arc<TargetScrape<T>>>,
+    ) -> Result<TargetScrape<T>, Failure> {
         let _turn = self.turns[usize::from(has_failed)].acquire().await;
         let (sent_at, reply) = self.get(path).await?;
         // The counters were read at some time in between.
@@ -253,7 +255,7 @@ impl<T: Scraped> Targets<T> {
         let content: T = reply.decode(parse).await?;
         let mut reservation: Reservation = self.connection.context.quota.reserve(0);
         reservation.grow(content.weight())?;
-        Ok(Snapshot {
+        Ok(TargetScrape {
             content,
             at,
             timestamp: jiff::Timestamp::now().as_second(),
@@ -299,8 +301,10 @@ mod tests {
         let mut kept: usize = 0;
         for uid in 0..8 {
             let target = heavy.want(&uid.to_string(), "/apis").ok().unwrap();
-            match target.scrapes(heavy.settings(), Instant::now()).await.gap {
-                Some(gap) => assert!(gap.cause.contains("--memory-limit"), "{gap:?}"),
+            match target.scrapes(heavy.settings(), Instant::now()).await.missing_sample {
+                Some(missing_sample) => {
+                    assert!(missing_sample.cause.contains("--memory-limit"), "{missing_sample:?}")
+                }
                 None => kept += 1,
             }
         }

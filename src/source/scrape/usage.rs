@@ -42,7 +42,7 @@ impl Source for KubeletSource {
         true
     }
 
-    /// A wider fetch would scrape nodes that nobody asked about.
+    /// A batch would scrape nodes that nobody asked about.
     fn can_batch(&self) -> bool {
         false
     }
@@ -70,26 +70,28 @@ impl KubeletSource {
         let (mut builder, mut body, mut missing) =
             (UsageSetBuilder::default(), Vec::new(), Vec::new());
         for ((node, subjects), target) in by_node.iter().zip(targets) {
-            let Scrapes { earlier, latest, gap }: Scrapes<KubeletSample> = match target {
+            let Scrapes { earlier, latest, missing_sample }: Scrapes<KubeletSample> = match target {
                 Ok(target) => target.scrapes(self.targets.settings(), asked_at).await,
-                Err(gap) => Scrapes { earlier: None, latest: None, gap: Some(gap) },
+                Err(missing_sample) => {
+                    Scrapes { earlier: None, latest: None, missing_sample: Some(missing_sample) }
+                }
             };
-            let gap: Option<MissingSample> = gap.or_else(|| {
+            let missing_sample: Option<MissingSample> = missing_sample.or_else(|| {
                 earlier.is_none().then(|| MissingSample::missing("waiting for a second sample"))
             });
             for (namespace, name, labels) in subjects {
                 let pod: &str = if kind == Kind::Pod { name } else { "" };
                 let measured =
                     latest.as_ref().and_then(|latest| latest.content.usage(namespace, pod));
-                let gap = gap.clone().or_else(|| {
+                let missing_sample = missing_sample.clone().or_else(|| {
                     measured
                         .is_none()
                         .then(|| MissingSample::missing("no rate from its last two samples"))
                 });
-                let placed = |gap: MissingSample| {
-                    gap.blaming(&format!("node {node}")).at(namespace, name, labels)
+                let placed = |missing_sample: MissingSample| {
+                    missing_sample.blaming(&format!("node {node}")).at(namespace, name, labels)
                 };
-                missing.extend(gap.map(placed));
+                missing.extend(missing_sample.map(placed));
                 let Some(measured) = measured else { continue };
                 let mut writer =
                     BodyWriter::new(&mut body, Some(measured.timestamp), measured.window);

@@ -30,7 +30,7 @@ impl UsageDecoder {
         Self { kind, builder, body: Vec::new(), has_nan: false, unreadable: Vec::new() }
     }
 
-    /// Reads a list or one object. A sample that holds a NaN becomes a gap.
+    /// Reads a list or one object. A sample that holds a NaN becomes a missing sample.
     pub fn decode(
         mut self,
         body: &[u8],
@@ -51,8 +51,8 @@ impl UsageDecoder {
             return Err(Failure::invalid("a sample has no name"));
         }
         if std::mem::take(&mut self.has_nan) {
-            let gap = MissingSample::missing(Failure::NotANumber.summary());
-            self.unreadable.push(gap.at(namespace, name, labels));
+            let missing_sample = MissingSample::missing(Failure::NotANumber.summary());
+            self.unreadable.push(missing_sample.at(namespace, name, labels));
         } else {
             self.builder.push(Sample { namespace, name, labels, body: &self.body });
         }

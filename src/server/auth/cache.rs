@@ -1,20 +1,20 @@
 //! Remembers the control plane's answers for a while, and lets equal questions share one request.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::model::failure::Failure;
 
-/// The memory is two generations of at most this many entries.
-const GENERATION_SIZE: usize = 16_384;
-const GENERATION_LENGTH: Duration = Duration::from_secs(180);
+const CAPACITY: u64 = 32_768;
+const IDLE_TIME: Duration = Duration::from_secs(300);
 
 /// A SHA-256 digest: of fixed size, and no copy of a token.
-pub type Key = [u8; 32];
+pub type ReviewKey = [u8; 32];
 
 /// An answer and how long it may be used, counted from when it was asked for.
 pub type Loaded<T> = Result<(T, Duration), Failure>;
@@ -25,13 +25,13 @@ struct Known<T> {
     expires: Instant,
 }
 
-pub struct Entry<T> {
+pub struct Review<T> {
     known: Mutex<Option<Known<T>>>,
     /// Held while the question is being asked.
     asking: tokio::sync::Mutex<()>,
 }
 
-impl<T: Clone> Entry<T> {
+impl<T: Clone> Review<T> {
     fn valid_at(&self, time: Instant) -> Option<Result<T, Failure>> {
         self.known
             .lock()
@@ -69,48 +69,25 @@ impl<T: Clone> Entry<T> {
     }
 }
 
-struct Generations<T> {
-    young: HashMap<Key, Arc<Entry<T>>>,
-    old: HashMap<Key, Arc<Entry<T>>>,
-    began: Instant,
-}
+pub struct ReviewCache<T>(Cache<ReviewKey, Arc<Review<T>>, foldhash::fast::RandomState>);
 
-pub struct Memo<T>(Mutex<Generations<T>>);
-
-impl<T> Default for Memo<T> {
-    fn default() -> Self {
-        Self(Mutex::new(Generations {
-            young: HashMap::new(),
-            old: HashMap::new(),
-            began: Instant::now(),
-        }))
+impl<T: Clone + Send + 'static> ReviewCache<T> {
+    pub fn new() -> Self {
+        let cache = Cache::builder().max_capacity(CAPACITY).time_to_idle(IDLE_TIME);
+        Self(cache.eviction_policy(EvictionPolicy::lru()).build_with_hasher(Default::default()))
     }
-}
 
-impl<T> Memo<T> {
     /// The last answer, and whether it is still good. Unlike [`Self::entry`], it adds nothing.
-    pub fn last(&self, key: &Key) -> Option<(T, bool)>
-    where
-        T: Clone,
-    {
-        let Generations { young, old, .. } = &*self.0.lock();
-        let known = young.get(key).or_else(|| old.get(key))?.known.lock();
+    pub fn last(&self, key: &ReviewKey) -> Option<(T, bool)> {
+        let review: Arc<Review<T>> = self.0.get(key)?;
+        let known = review.known.lock();
         let Known { outcome, expires } = known.as_ref()?;
         Some((outcome.clone().ok()?, Instant::now() < *expires))
     }
 
-    pub fn entry(&self, key: Key) -> Arc<Entry<T>> {
-        let Generations { young, old, began } = &mut *self.0.lock();
-        if let Some(entry) = young.get(&key) {
-            return entry.clone();
-        }
-        let fresh = || Arc::new(Entry { known: Mutex::new(None), asking: Default::default() });
-        let entry: Arc<Entry<T>> = old.remove(&key).unwrap_or_else(fresh);
-        if young.len() >= GENERATION_SIZE || began.elapsed() > GENERATION_LENGTH {
-            (*old, *began) = (std::mem::take(young), Instant::now());
-        }
-        young.insert(key, entry.clone());
-        entry
+    pub fn entry(&self, key: ReviewKey) -> Arc<Review<T>> {
+        let new = || Arc::new(Review { known: Mutex::new(None), asking: Default::default() });
+        self.0.get_with(key, new)
     }
 }
 
@@ -122,7 +99,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn equal_questions_share_one_answer_until_it_expires() {
-        let (memo, loads) = (Memo::<u32>::default(), Cell::new(0));
+        let (cache, loads) = (ReviewCache::<u32>::new(), Cell::new(0));
         let ask = async |fails: bool| {
             let load = async || {
                 loads.set(loads.get() + 1);
@@ -133,7 +110,7 @@ mod tests {
                     Ok((loads.get(), Duration::from_secs(10)))
                 }
             };
-            memo.entry([0; 32]).good_at(Instant::now(), load).await
+            cache.entry([0; 32]).good_at(Instant::now(), load).await
         };
         assert_eq!(join_all((0..9).map(|_| ask(true))).await, vec![Err(Failure::Timeout); 9]);
         assert_eq!(join_all((0..9).map(|_| ask(false))).await, vec![Ok(2); 9]);
@@ -143,14 +120,14 @@ mod tests {
     }
 
     #[test]
-    fn a_million_keys_do_not_grow_it() {
-        let memo = Memo::<()>::default();
-        for number in 0..1_000_000_u32 {
-            let mut key: Key = [0; 32];
+    fn a_flood_of_keys_does_not_grow_it() {
+        let cache = ReviewCache::<()>::new();
+        for number in 0..100_000_u32 {
+            let mut key: ReviewKey = [0; 32];
             key[..4].copy_from_slice(&number.to_le_bytes());
-            memo.entry(key);
+            cache.entry(key);
         }
-        let generations = memo.0.lock();
-        assert!(generations.young.len() + generations.old.len() <= 2 * GENERATION_SIZE);
+        cache.0.run_pending_tasks();
+        assert!(cache.0.entry_count() <= CAPACITY);
     }
 }
