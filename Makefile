@@ -8,6 +8,7 @@ test: tools
 	.tools/bin/cargo-deny --locked --log-level error check licenses bans sources
 	cargo check --locked
 	cargo clippy --locked --all-targets -- -D warnings
+	cp Cargo.lock .fuzz/ && cargo check --manifest-path .fuzz/Cargo.toml --no-default-features --target-dir target
 	ulimit -n 4096 && cargo test --locked -- --test-threads=4
 
 image:
@@ -20,7 +21,7 @@ test-node: tools
 	$(MAKE) image
 	tests/node/run target/release/fleet-metrics target/fleet-metrics-image.tar
 
-# Optional: SCENARIOS="paced standard large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
+# Optional: SCENARIOS="paced standard totals large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools
 	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
 

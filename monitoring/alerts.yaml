@@ -19,8 +19,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Autoscalers scale on estimates; `fleet-metrics autoscalers -A` says which and why.
-      - alert: FleetMetricsCheckpointDown
-        expr: min(fleet_metrics_checkpoint_up) == 0
+      - alert: FleetMetricsCheckpointFailing
+        expr: max(fleet_metrics_checkpoint_failing) == 1
         for: 15m
         labels: {severity: warning}
         annotations:

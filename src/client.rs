@@ -96,6 +96,10 @@ impl Client {
         }
     }
 
+    pub fn has_tunnel(&self) -> bool {
+        self.session().is_ok_and(|session| session.tunnel.is_some())
+    }
+
     fn session(&self) -> Result<Arc<Session>, Failure> {
         self.session.borrow().clone()
     }

@@ -21,12 +21,13 @@ pub fn idle_member(name: &str) -> Arc<Member> {
     Member::new(ApiClient { context, server }, Default::default())
 }
 
-/// The results for a thousand seeds, or for the one that `SEED` names.
-fn for_each_seed<T: Send>(run: impl Fn(u64) -> T + Sync) -> Vec<T> {
+/// The results for that many seeds, or for the one that `SEED` names.
+fn for_each_seed<T: Send>(seeds: u64, run: impl Fn(u64) -> T + Sync) -> Vec<T> {
     if let Ok(seed) = std::env::var("SEED") {
         return vec![run(seed.parse().unwrap())];
     }
-    let half = |parity: u64| (0..500).map(|number| run(2 * number + parity)).collect::<Vec<T>>();
+    let half =
+        |parity: u64| (0..seeds / 2).map(|number| run(2 * number + parity)).collect::<Vec<T>>();
     std::thread::scope(|scope| {
         let (odd, mut all) = (scope.spawn(|| half(1)), half(0));
         all.extend(odd.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));

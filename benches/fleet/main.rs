@@ -20,6 +20,7 @@ mod scale;
 mod scraping;
 mod standard;
 mod subject;
+mod totals;
 
 use std::time::Duration;
 
@@ -34,7 +35,7 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["paced", "standard", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
+    #[arg(default_values = ["paced", "standard", "totals", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
@@ -51,6 +52,7 @@ struct Flags {
 enum Scenario {
     Paced,
     Standard,
+    Totals,
     Large,
     Shapes,
     Scraping,
@@ -72,6 +74,7 @@ async fn main() {
         let run = async {
             match scenario {
                 Scenario::Standard => standard::run(peer).await,
+                Scenario::Totals => totals::run().await,
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,
                 Scenario::Pressure => pressure::run().await,

@@ -43,6 +43,8 @@ struct StoredValue {
     asked_at: i64,
     /// A member, its series, and its reading as a quantity.
     parts: Vec<(Arc<str>, Labels, String)>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pod_counts: BTreeMap<Arc<str>, u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     object: Option<ObjectKind>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -67,6 +69,7 @@ impl From<&LastKnown> for StoredValue {
             whole_at: last.whole_at,
             asked_at: last.asked_at,
             parts: last.parts.iter().map(part).collect(),
+            pod_counts: last.pod_counts.iter().cloned().collect(),
             object: last.object.clone(),
             unknown_since: last.unknown_since.iter().cloned().collect(),
             pods: last.pods.as_ref().map(|pods| StoredPods {
@@ -104,6 +107,7 @@ impl StoredValue {
             whole_at: time(self.whole_at),
             asked_at: time(self.asked_at),
             parts: self.parts.into_iter().map(part).collect::<Result<_, _>>()?,
+            pod_counts: self.pod_counts.into_iter().collect(),
             object: self.object,
             unknown_since: self.unknown_since.into_iter().map(|(it, at)| (it, time(at))).collect(),
             pods: self.pods.map(pods).transpose()?,

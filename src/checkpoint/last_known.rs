@@ -52,6 +52,8 @@ pub struct LastKnown {
     pub asked_at: i64,
     /// Of the answer then.
     pub parts: Vec<MemberPart>,
+    /// Only for a total: how many pods each member ran then.
+    pub pod_counts: Vec<(Arc<str>, u32)>,
     /// Only for a custom metric.
     pub object: Option<ObjectKind>,
     pub unknown_since: Vec<(Arc<str>, i64)>,
@@ -121,6 +123,7 @@ impl LastKnown {
             .iter()
             .map(|it| size_of_val(&it.sums[..]) + it.known.as_deref().map_or(0, size_of_val));
         2 * size_of::<Self>()
+            + size_of_val(&self.pod_counts[..])
             + size_of_val(&self.unknown_since[..])
             + parts.chain(object).chain(pods).sum::<usize>()
     }

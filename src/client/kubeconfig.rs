@@ -304,7 +304,12 @@ contexts:
         assert_eq!(expected.token.as_deref(), Some("hunter2"));
         let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
         let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [windows.into_bytes(), utf16, render([("x", &expected)]).into_bytes()] {
+        // kubectl reads the first document and ignores the rest.
+        let [ended, followed] =
+            ["---\n", "---\nusers: 7\n"].map(|end| format!("---\n{CONFIG}{end}").into_bytes());
+        for bytes in
+            [windows.into_bytes(), utf16, render([("x", &expected)]).into_bytes(), ended, followed]
+        {
             assert_eq!(access_of(&bytes).unwrap(), expected);
         }
     }

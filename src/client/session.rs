@@ -38,7 +38,7 @@ pub struct Session {
     identity: Arc<ClientIdentity>,
     connector: Connector,
     lanes: Mutex<Vec<Lane>>,
-    tunnel: Option<Tunnel>,
+    pub tunnel: Option<Tunnel>,
 }
 
 impl Session {

@@ -29,8 +29,9 @@ pub trait ApiServer: Send + Sync {
 
     fn watch<'a>(&'a self, path: &'a str, accept: &'a str) -> Requested<'a, WatchBody>;
 
-    /// Completes at the first change of credentials or of tunnel after this call.
-    fn replaced(&self) -> BoxFuture<'static, ()>;
+    /// Completes at the first change of credentials or of tunnel after this call, and tells
+    /// whether requests now go through a tunnel.
+    fn replaced(&self) -> BoxFuture<'static, bool>;
 }
 
 #[derive(Clone)]

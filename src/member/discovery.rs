@@ -66,7 +66,7 @@ pub async fn follow(member: Arc<Member>, publish: impl Fn(&Offers)) {
         let replaced = discovery.member.api.server.replaced();
         tokio::select! {
             biased;
-            () = replaced => (discovery.failures, discovery.is_identified) = (0, false),
+            _ = replaced => (discovery.failures, discovery.is_identified) = (0, false),
             () = discovery.look_and_rest() => {}
         }
     }

@@ -130,10 +130,10 @@ impl<'a, S: Sink> Reflector<'a, S> {
             let replaced = self.api.server.replaced();
             state = tokio::select! {
                 biased;
-                // Other credentials or another agent may lead to another cluster.
-                () = replaced => {
+                is_tunnel = replaced => {
                     self.position.lock().failures = 0;
-                    ReflectorState::Listing
+                    // Another agent may run in another cluster, whose version can be any.
+                    if is_tunnel { ReflectorState::Listing } else { state }
                 }
                 next = Box::pin(self.advance(state)) => next,
             };

@@ -47,6 +47,19 @@ fn estimate_of_sum(read: i128, before: i128, last: i128) -> i128 {
     grown.max(last.saturating_add(before).saturating_sub(read))
 }
 
+/// Members that are gone strand their share of the replicas, which is more than their share of the load
+/// if their pods were the less busy ones. That counts as far as their load has turned up in the others.
+fn estimate_of_stranded(read: i128, before: i128, last: i128, [lost, left]: [i128; 2]) -> i128 {
+    match last > 0 && left > 0 {
+        true => scaled(
+            scaled(read, lost.min(left), left),
+            read.saturating_sub(before).clamp(0, last),
+            last,
+        ),
+        false => i128::MIN,
+    }
+}
+
 fn sum<'a>(parts: impl Iterator<Item = &'a MemberPart>) -> i128 {
     parts.fold(0, |sum, part| sum.saturating_add(part.reading.value.nanos()))
 }
@@ -61,6 +74,8 @@ fn with_value(part: &MemberPart, nanos: i128) -> Result<MemberPart, QuantityErro
 
 pub struct Estimator<'a> {
     pub merge: Merge,
+    /// Only if the unknown members may be gone: how many pods they ran, and how many the others.
+    pub pods: Option<[i128; 2]>,
     pub read: &'a [MemberPart],
     /// What the unknown members have given since, or give in part.
     pub seen: &'a [MemberPart],
@@ -139,7 +154,10 @@ impl Estimator<'_> {
         let before = || self.read_before.iter().copied().filter(|it| is_in_sum(it));
         let (read, last) =
             (sum(self.read.iter().filter(|it| is_in_sum(it))), sum(lost.iter().copied()));
-        let estimate: i128 = estimate_of_sum(read, sum(before()), last);
+        let stranded: Option<i128> =
+            self.pods.map(|it| estimate_of_stranded(read, sum(before()), last, it));
+        let estimate: i128 =
+            stranded.into_iter().fold(estimate_of_sum(read, sum(before()), last), i128::max);
         let Some((first, others)) = lost.split_first() else {
             // A member that had no part adds nothing, and keeps the answer from falling.
             let unknown = members.iter().find(|member| member.unknown_since.is_some());
@@ -166,23 +184,24 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+            #![proptest_config(crate::model::seeded())]
 
-        #[test]
-        fn an_estimate_follows_a_rise_and_invents_nothing(
-            [read, more, before, last] in prop::array::uniform4(0..100_000_i128).prop_map(|all| all.map(|it| it * 1_000_000)),
-        ) {
-            let answer = |read: i128| read + estimate_of_sum(read, before, last);
-            prop_assert!(answer(read) >= (before + last).max(read + last));
-            prop_assert!(answer(read) <= (before + last).max(read + last).max(2 * read));
-            prop_assert!(answer(read + more) >= answer(read));
-            prop_assert_eq!(answer(before), before + last);
-            prop_assert!(last > before || answer(3 * before) == 3 * (before + last));
-        }
+            #[test]
+            fn an_estimate_follows_a_rise_and_invents_nothing(
+                [read, more, before, last] in prop::array::uniform4(0..100_000_i128).prop_map(|all| all.map(|it| it * 1_000_000)),
+            ) {
+                let answer = |read: i128| read + estimate_of_sum(read, before, last);
+                prop_assert!(answer(read) >= (before + last).max(read + last));
+                prop_assert!(answer(read) <= (before + last).max(read + last).max(2 * read));
+                prop_assert!(answer(read + more) >= answer(read));
+                prop_assert_eq!(answer(before), before + last);
+                prop_assert!(last > before || answer(3 * before) == 3 * (before + last));
+            }
 
-        #[test]
-        fn no_numbers_make_it_panic(read: i128, before: i128, last: i128) {
-            prop_assert!(estimate_of_sum(read, before, last) >= last);
+            #[test]
+            fn no_numbers_make_it_panic(read: i128, before: i128, last: i128) {
+                prop_assert!(estimate_of_sum(read, before, last) >= last);
+    prop_assert!(estimate_of_stranded(read, before, last, [3, 2]) <= read.saturating_abs().saturating_mul(2));
+            }
         }
-    }
 }

@@ -152,8 +152,18 @@ impl Merging<'_> {
         }
         if is_whole && (self.last.is_some() || !decision.numbers.is_empty()) {
             let (whole_at, asked_at, unknown_since) = (self.now, self.now, Vec::new());
-            decision.last_known =
-                Some(LastKnown { whole_at, asked_at, parts: read, object, unknown_since, pods });
+            let views = decision.views().filter(|_| self.total.is_some());
+            let pod_counts =
+                views.map(|(name, view)| (name.clone(), view.pods.len() as u32)).collect();
+            decision.last_known = Some(LastKnown {
+                whole_at,
+                asked_at,
+                parts: read,
+                pod_counts,
+                object,
+                unknown_since,
+                pods,
+            });
         } else if let Some(next) = &mut decision.last_known {
             next.pods = pods;
         }
@@ -286,8 +296,19 @@ impl Merging<'_> {
             };
             last.parts.iter().filter(is_among).collect::<Vec<&MemberPart>>()
         };
+        let is_gone = |it: &&MemberDecision| {
+            matches!(it.reason, Some(Reason::NotReady(..) | Reason::PodsUnlisted(_)))
+        };
+        let pods_of = |members: &[&MemberDecision]| -> i128 {
+            let own = last
+                .pod_counts
+                .iter()
+                .filter(|(name, _)| members.iter().any(|it| it.name == *name));
+            own.map(|(_, count)| i128::from(*count)).sum()
+        };
         let estimator = Estimator {
             merge,
+            pods: unknown.iter().all(is_gone).then(|| [pods_of(&unknown), pods_of(&others)]),
             read,
             seen,
             read_before: parts_of(&others),

@@ -10,6 +10,9 @@ use crate::checkpoint::last_known::{KnownPod, LastKnown, PodRecord};
 use crate::model::pod::START_SECONDS;
 use crate::model::quantity::Quantity;
 
+/// By then the samples of the older pods no longer show the load that a new one has taken.
+const HANDOVER_SECONDS: i64 = 60;
+
 pub struct Filled {
     /// For each tally, in billionths.
     pub additions: Vec<i128>,
@@ -132,7 +135,11 @@ fn range_of(pod: &UncountedPod, last: Option<&LastKnown>, now: i64) -> (Range, O
         _ => false,
     };
     let is_silent: bool = matches!(pod.why, Uncounted::Unsampled { .. }) && !is_like_others;
+    // One that may never get this metric is not presumed busy so soon.
+    let is_overdue: bool = matches!(pod.why, Uncounted::Unsampled { is_failing, is_due } if is_failing || is_due)
+        && pod.ready_since.is_some_and(|at| at.saturating_add(HANDOVER_SECONDS) <= now);
     match prior {
+        _ if is_overdue => (Range::Mean, keep(false)),
         None if is_silent => (Range::Nothing, None),
         _ if before.is_some() && now < i64::from(since) + START_SECONDS => {
             (Range::UpToBusiest, keep(false))

@@ -225,12 +225,11 @@ impl Collector for Current {
             ["estimated_answers", help],
             self.fleet.estimates.load(Ordering::Relaxed),
         )?;
-        if let Some(CheckpointStatus { problem, written_bytes }) = checkpoint {
-            let help: &str = "Whether the checkpoint can be read and written.";
-            gauge(&mut encoder, ["checkpoint_up", help], [(vec![], problem.is_none().into())])?;
-            let help: &str = "What this replica has written to the checkpoint.";
-            counter(&mut encoder, ["checkpoint_written_bytes", help], written_bytes)?;
-        }
+        let CheckpointStatus { problem, written_bytes } = checkpoint.unwrap_or_default();
+        let help: &str = "Whether the checkpoint cannot be read or written.";
+        gauge(&mut encoder, ["checkpoint_failing", help], [(vec![], problem.is_some().into())])?;
+        let help: &str = "What this replica has written to the checkpoint.";
+        counter(&mut encoder, ["checkpoint_written_bytes", help], written_bytes)?;
 
         let certificate: Arc<CertifiedKey> = self.certificate.borrow().clone();
         let expiry: Option<i64> = certificate.cert.first().and_then(|der| {

@@ -163,7 +163,7 @@ impl ApiServer for FakeApiServer {
         ))
     }
 
-    fn replaced(&self) -> BoxFuture<'static, ()> {
+    fn replaced(&self) -> BoxFuture<'static, bool> {
         Box::pin(std::future::pending())
     }
 }

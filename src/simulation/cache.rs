@@ -22,7 +22,7 @@ fn check(seed: u64) -> Transcript {
 
 #[test]
 fn every_answer_is_right_or_rightly_flagged() {
-    let kinds = super::for_each_seed(|seed| {
+    let kinds = super::for_each_seed(1_000, |seed| {
         check(seed).answers.iter().map(|it| it.kind()).collect::<Vec<_>>()
     });
     for kind in ["whole", "flagged", "estimated", "refused", "not found"] {

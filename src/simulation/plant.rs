@@ -38,7 +38,7 @@ pub enum Ailment {
     MetricsHang,
     /// This many of its pods cannot be scraped.
     ScrapesFail(usize),
-    /// As many are left out of its adapter's answers, without a word.
+    /// As many of the pods that it has are left out of its adapter's answers, without a word.
     SeriesVanish(usize),
     /// Its pods work, and nothing of it can be read.
     CutOff,
@@ -101,7 +101,10 @@ impl Plant {
     pub fn afflict(&mut self, member: usize, ailment: Ailment) {
         let (site, is_cut) =
             (&mut self.members[member], matches!(ailment, Ailment::CutOff | Ailment::Lost));
-        site.ailment = ailment;
+        site.ailment = match ailment {
+            Ailment::SeriesVanish(count) => Ailment::SeriesVanish(count.min(site.pods.len())),
+            other => other,
+        };
         site.is_reachable.send_replace(!is_cut);
         site.server.fail(is_cut.then(|| Failure::Unreachable("refused".to_owned())));
     }

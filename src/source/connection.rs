@@ -73,7 +73,11 @@ impl ApiServer for Connection {
         })
     }
 
-    fn replaced(&self) -> BoxFuture<'static, ()> {
-        Box::pin(self.client.replaced())
+    fn replaced(&self) -> BoxFuture<'static, bool> {
+        let (replaced, client) = (self.client.replaced(), self.client.clone());
+        Box::pin(async move {
+            replaced.await;
+            client.has_tunnel()
+        })
     }
 }

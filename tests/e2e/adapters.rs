@@ -52,7 +52,8 @@ async fn a_restarted_adapter_is_not_believed_and_a_removed_series_is() {
     let qps: String = format!("{CUSTOM}/namespaces/shop/pods/*/qps?labelSelector=app%3Dweb");
     let endings = [(true, "503"), (false, "web=60")].map(async |(restarts, ending)| {
         let members = pair();
-        let server = Server::standalone(&members, "--max-age=0 --max-stale=12s").await;
+        let server =
+            Server::standalone(&members, "--max-age=0 --max-stale=12s --max-hold=0s").await;
         assert_eq!(
             [server.brief(WEB_HITS).await, server.brief(&qps).await],
             ["web=100", "web-a=60 web-b=40"]
@@ -159,7 +160,8 @@ async fn a_pull_member_is_absent_only_until_it_has_been_reached() {
     server.settles(WEB_HITS, "web=60").await;
     b.fail(Fault::Refuse, Reach::Everything);
     control_plane.set_ready("b", "True").await;
-    server.settles(WEB_HITS, "503").await;
+    server.settles(WEB_HITS, "web=60 !").await;
+    assert!(server.get(WEB_HITS).await.warnings().contains("member b estimated"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -5,6 +5,7 @@ use std::process::Command;
 use fleet_metrics::client::access::Access;
 use fleet_metrics::client::kubeconfig;
 use fleet_metrics::sim::world::{Workload, World};
+use fleet_metrics::sim::{Fault, Reach};
 use serde_json::{Value, json};
 
 use crate::aggregator::{autoscale, average, real_member, scales_to};
@@ -124,16 +125,7 @@ async fn an_agent_speaks_only_for_its_member_and_only_while_it_may() {
         format!("{FLAGS} --inventory=karmada,config-map --inventory-config-map=default/fleet");
     let server = Server::behind(&control_plane, &flags).await;
     // The agents of `a` come through the API server, and those of `b` directly.
-    let front = Balancer::start(&[control_plane
-        .admin
-        .access
-        .server
-        .rsplit(':')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap()])
-    .await;
+    let front = Balancer::start(&[control_plane.port()]).await;
     control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
     let direct: String =
         format!("--server=https://127.0.0.1:{} --server-name=metrics.default.svc", server.port);
@@ -309,4 +301,42 @@ async fn the_printed_rights_follow_the_flags() {
     );
     let (code, refusal) = fleet_metrics("agent --allow-service-proxy=prom").await;
     assert!(code == 2 && refusal.contains("NAMESPACE/NAME:PORT"), "{refusal}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tunnel_outlasts_reviews_that_fail() {
+    let _turn = real_cluster_turn().await;
+    let (control_plane, [a, broken]) = (Cluster::karmada().await, pair());
+    control_plane.kubectl("apply -f manifests/optional/agents.yaml").await.unwrap();
+    control_plane.join_pulling("a").await;
+    broken.fail(Fault::Status(500), Reach::Containing("subjectaccessreviews"));
+    let reviews = Balancer::start(&[control_plane.port()]).await;
+    let access = Access {
+        server: format!("https://127.0.0.1:{}", reviews.port),
+        skip_verification: true,
+        ca_bundle: None,
+        ..control_plane.admin.access.clone()
+    };
+    let file = control_plane.folder.write("reviews", kubeconfig::render([("reviews", &access)]));
+    let flags = format!("{FLAGS} --authorization-kubeconfig={file}");
+    let server = Server::behind(&control_plane, &flags).await;
+    let direct =
+        format!("--server=https://127.0.0.1:{} --server-name=metrics.default.svc", server.port);
+    let agent = AgentProcess::start(
+        Some(&control_plane.karmada_agent("a").await.access),
+        &a.access(),
+        &direct,
+    );
+    server.settles(WEB_HITS, "web=60").await;
+    reviews.send_to(&[broken.address.port()]);
+    reviews.cut();
+    eventually("a review fails", true, async || {
+        assert_eq!(server.brief(WEB_HITS).await, "web=60");
+        broken.traffic().requests > 0
+    })
+    .await;
+    for _ in 0..10 {
+        pause(1_000).await;
+        assert_eq!((&*server.brief(WEB_HITS).await, agent.connections()), ("web=60", 1));
+    }
 }

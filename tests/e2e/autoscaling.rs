@@ -7,11 +7,13 @@ use fleet_metrics::sim::world::{Workload, World};
 use fleet_metrics::sim::{Fault, Reach, SimMember};
 use serde_json::{Value, json};
 
+use crate::harness::balancer::Balancer;
 use crate::harness::cluster::{Cluster, real_cluster_turn};
 use crate::harness::server::{KARMADA_APIS, Server};
 use crate::harness::{eventually, pause, simulate};
 
 const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/shop/deployments/web";
+const TOTAL: &str = "/apis/custom.metrics.k8s.io/v1beta2/namespaces/shop/metrics/fleet-total:cpu-utilization?metricLabelSelector=app=web";
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
 /// A new pod takes its part of the load at once, and has a sample only after this long.
 const FIRST_SAMPLE: Duration = Duration::from_secs(3);
@@ -25,6 +27,8 @@ struct Plant {
     pods: Vec<Instant>,
     /// Every replica count that the autoscaler has set.
     history: Vec<usize>,
+    /// Whether member b is gone, and its traffic has moved to a.
+    is_b_lost: bool,
 }
 
 impl Plant {
@@ -43,10 +47,11 @@ impl Plant {
             worlds[number % 2].put_pod("shop", &format!("web-{number}"), pod);
         }
         self.pods.resize(replicas, Instant::now());
+        let working: usize = if self.is_b_lost { replicas.div_ceil(2) } else { replicas };
         for (number, started) in self.pods.iter().enumerate() {
             let pod: &mut Workload =
                 worlds[number % 2].pod_mut("shop", &format!("web-{number}")).unwrap();
-            pod.cpu_nanos = self.load * 1_000_000 / replicas as u64;
+            pod.cpu_nanos = self.load * 1_000_000 / working as u64;
             pod.is_unsampled = started.elapsed() < FIRST_SAMPLE;
         }
     }
@@ -74,8 +79,10 @@ async fn the_stock_autoscaler_follows_the_load_of_the_whole_fleet() {
     for member in &members {
         control_plane.join(&member.name, &member.access()).await;
     }
-    let server = Server::behind(&control_plane, "--max-age=1s --max-stale=2s").await;
-    control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
+    let start = async || Server::behind(&control_plane, "--max-age=1s --max-stale=2s").await;
+    let server = start().await;
+    let service = Balancer::start(&[server.port]).await;
+    control_plane.aggregate(&KARMADA_APIS, service.port, Some(&control_plane.ca.certificate)).await;
     control_plane.add_namespace("shop").await;
     control_plane
         .kubectl(&format!("apply -f {EXAMPLES}/web.yaml -f {EXAMPLES}/stock-autoscaler.yaml"))
@@ -85,7 +92,13 @@ async fn the_stock_autoscaler_follows_the_load_of_the_whole_fleet() {
     let _controllers = control_plane.start_controllers(
         "horizontalpodautoscaling --use-service-account-credentials --horizontal-pod-autoscaler-downscale-stabilization=4s",
     );
-    let plant = RefCell::new(Plant { members, load: 400, pods: Vec::new(), history: Vec::new() });
+    let plant = RefCell::new(Plant {
+        members,
+        load: 400,
+        pods: Vec::new(),
+        history: Vec::new(),
+        is_b_lost: false,
+    });
     // Sets the load, and returns the replica counts on the way to `replicas`, and for `seconds` after.
     let leads_to = async |load: u64, replicas: usize, seconds: u64| {
         plant.borrow_mut().load = load;
@@ -98,19 +111,24 @@ async fn the_stock_autoscaler_follows_the_load_of_the_whole_fleet() {
     let story = async {
         // New pods warm up for the 15 s of a sample's window.
         assert_eq!(leads_to(400, 8, 20).await, [2, 4, 8]);
-        assert_eq!(leads_to(200, 4, 6).await, [8, 4]);
 
         plant.borrow().members[1].fail(Fault::Status(503), Reach::Metrics);
-        assert_eq!(leads_to(100, 4, 8).await, [4]);
-        assert_eq!(leads_to(600, 6, 20).await, [4, 6], "what member a shows is 300");
-        control_plane.set_ready("b", "False").await;
-        assert_eq!(leads_to(100, 6, 8).await, [6]);
-        assert_eq!(leads_to(1_000, 10, 6).await, [6, 10]);
-
+        assert_eq!(leads_to(100, 8, 8).await, [8]);
+        assert_eq!(leads_to(600, 12, 20).await, [8, 12]);
+        drop(server);
+        let server = start().await;
+        service.send_to(&[server.port]);
+        assert_eq!(leads_to(800, 16, 20).await, [12, 16]);
         plant.borrow().members[1].recover();
-        control_plane.set_ready("b", "True").await;
-        assert_eq!(leads_to(1_000, 20, 1).await.iter().max(), Some(&20));
-        assert!(leads_to(150, 3, 6).await.is_sorted_by(|a, b| a > b));
+        server.settles(TOTAL, "shop=800").await;
+        assert_eq!(leads_to(1_200, 24, 20).await, [16, 24]);
+        assert!(leads_to(400, 8, 6).await.is_sorted_by(|a, b| a > b));
+
+        plant.borrow().members[1].fail(Fault::Refuse, Reach::Everything);
+        plant.borrow_mut().is_b_lost = true;
+        assert_eq!(leads_to(400, 16, 20).await, [8, 16], "8 of them work");
+        control_plane.set_ready("b", "False").await;
+        assert_eq!(leads_to(400, 16, 8).await, [16]);
     };
     tokio::select! {
         () = follow_the_deployment(&control_plane, &plant) => {}

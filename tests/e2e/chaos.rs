@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use fleet_metrics::model::quantity::Quantity;
 use fleet_metrics::sim::{Fault, Reach, SimMember};
 
 use crate::harness::http::Answer;
@@ -27,8 +28,19 @@ fn set_step(member: &SimMember, position: usize, step: u64) {
 
 /// The step of each member that an answer shows; zero for one that is missing.
 fn steps_in(answer: &Answer) -> [u64; 4] {
-    let total: u64 = answer.numbers().iter().sum::<f64>() as u64;
+    let total: u64 = what_was_read(answer).unwrap_or_else(|| sum_of(answer));
     [0, 1, 2, 3].map(|position| total / BASE.pow(position) % BASE)
+}
+
+fn sum_of(answer: &Answer) -> u64 {
+    answer.numbers().iter().sum::<f64>() as u64
+}
+
+/// `None` unless the answer is an estimate.
+fn what_was_read(answer: &Answer) -> Option<u64> {
+    let warnings: String = answer.warnings();
+    let amount: &str = warnings.split_once("can be read now gives ")?.1.split('"').next()?;
+    Some((amount.parse::<Quantity>().unwrap().nanos() / 1_000_000_000) as u64)
 }
 
 fn random_fault(random: &mut fastrand::Rng) -> (Fault, Reach) {
@@ -55,7 +67,7 @@ async fn no_answer_is_silently_wrong() {
     members.iter().enumerate().for_each(|(position, member)| set_step(member, position, 1));
     let server = Server::standalone(
         &members,
-        "--max-age=300ms --max-stale=1s --member-timeout=300ms --cluster-api-qps=0",
+        "--max-age=300ms --max-stale=1s --max-hold=1s --member-timeout=300ms --cluster-api-qps=0",
     )
     .await;
     let paths = [
@@ -97,9 +109,9 @@ async fn no_answer_is_silently_wrong() {
             pause(200).await;
         }
     };
-    let mut tally = [0_usize; 3];
+    let (mut tally, mut last_whole) = ([0_usize; 4], [0_u64; 4]);
     let query = async {
-        for path in paths.iter().cycle() {
+        for (path, position) in paths.iter().zip(0..).cycle() {
             let asked = Instant::now();
             let oldest_right: u64 =
                 written.borrow().iter().rposition(|at| *at + MAX_AGE <= asked).unwrap_or(1) as u64;
@@ -117,9 +129,19 @@ async fn no_answer_is_silently_wrong() {
                     "{path}: {steps:?} {warnings}"
                 );
                 assert!(
-                    step > 0 || path.contains("pods"),
+                    step > 0 || path.contains("pods") || what_was_read(&answer).is_some(),
                     "a partial number was served: {path} {steps:?}"
                 );
+            }
+            if warnings.is_empty() {
+                last_whole[position] = sum_of(&answer);
+            }
+            if let Some(read) = what_was_read(&answer) {
+                let truth: u64 =
+                    (0..4).map(|it| written.borrow().len() as u64 * BASE.pow(it)).sum();
+                let range = last_whole[position].max(read)..=2 * truth;
+                assert!(range.contains(&sum_of(&answer)), "{path}: {answer:?} is not in {range:?}");
+                tally[3] += 1;
             }
             tally[usize::from(!warnings.is_empty())] += 1;
             pause(5).await;
@@ -129,7 +151,10 @@ async fn no_answer_is_silently_wrong() {
         () = disturb => {}
         () = query => {}
     }
-    assert!(tally.iter().all(|count| *count > 0), "right, flagged and refused answers: {tally:?}");
+    assert!(
+        tally.iter().all(|count| *count > 0),
+        "right, flagged, refused and estimated answers: {tally:?}"
+    );
     members.iter().for_each(SimMember::recover);
     is_whole(STEPS as u64).await;
 }

@@ -83,7 +83,7 @@ async fn relay(
 async fn every_field_of_a_karmada_cluster_takes_effect_while_running() {
     let _turn = real_cluster_turn().await;
     let (control_plane, [a, b]) = (Cluster::karmada().await, pair());
-    let server = Server::behind(&control_plane, "--max-age=0 --max-stale=0").await;
+    let server = Server::behind(&control_plane, "--max-age=0 --max-stale=0 --max-hold=0s").await;
     let proxy_ca = Authority::new("proxy").unwrap();
     for (number, scheme) in ["http", "https", "socks5"].into_iter().enumerate() {
         let (port, heard) = start_proxy(scheme, &proxy_ca, &a).await;
@@ -246,8 +246,11 @@ async fn pings_find_a_dead_connection_so_that_a_new_one_is_made() {
     let way = Balancer::start(&[member.address.port()]).await;
     let access = Access { server: format!("https://127.0.0.1:{}", way.port), ..member.access() };
     folder.write("members", fleet_metrics::client::kubeconfig::render([("a", &access)]));
-    let server =
-        Server::standalone_in(folder, "--max-age=0 --max-stale=0 --member-timeout=1s").await;
+    let server = Server::standalone_in(
+        folder,
+        "--max-age=0 --max-stale=0 --max-hold=0s --member-timeout=1s",
+    )
+    .await;
     server.settles(WEB_HITS, "web=60").await;
     way.mute();
     server.settles(WEB_HITS, "503").await;

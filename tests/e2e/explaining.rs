@@ -116,8 +116,11 @@ Unused rule \"hitz\": no member lists a metric that it matches."
 #[tokio::test(flavor = "multi_thread")]
 async fn the_log_and_the_history_tell_of_a_night() {
     let members = pair();
-    let server =
-        Server::standalone(&members, "--max-age=0 --max-stale=4s --logging-format=json").await;
+    let server = Server::standalone(
+        &members,
+        "--max-age=0 --max-stale=4s --max-hold=0s --logging-format=json",
+    )
+    .await;
     server.settles(WEB_HITS, "web=100").await;
     members[1].fail(Fault::Status(500), Reach::Metrics);
     for expected in ["web=100 !", "503"] {

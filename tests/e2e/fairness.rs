@@ -22,16 +22,6 @@ fn with_neighbour() -> [SimMember; 2] {
     members
 }
 
-/// One of the server's own metrics.
-async fn gauge(server: &Server, name: &str) -> usize {
-    let text: String = server.get("/metrics").await.text();
-    text.lines()
-        .find_map(|line| line.strip_prefix(&format!("fleet_metrics_{name} ")))
-        .unwrap()
-        .parse()
-        .unwrap()
-}
-
 fn count(codes: &[u16], wanted: u16) -> usize {
     codes.iter().filter(|code| **code == wanted).count()
 }
@@ -50,7 +40,7 @@ async fn a_members_huge_replies_stay_within_its_share_of_the_memory() {
                 server.brief(&format!("{WEB_PODS},fleet-metrics/cluster=a")).await,
                 "web-a=60m"
             );
-            gauge(&server, r#"memory_used_bytes{for="members"}"#).await
+            server.gauge(r#"memory_used_bytes{for="members"}"#).await
         };
         let (answers, used) =
             tokio::join!(join_all((0..30).map(ask)), paced(10, Duration::from_secs(3), of_a));
@@ -97,7 +87,7 @@ async fn long_selectors_count_against_their_namespace() {
         codes.push(server.get(&path).await.code);
     }
     assert!(codes[0] == 200 && count(&codes, 429) > 90, "{codes:?}");
-    assert!(gauge(&server, r#"memory_used_bytes{for="queries"}"#).await <= 2 << 20);
+    assert!(server.gauge(r#"memory_used_bytes{for="queries"}"#).await <= 2 << 20);
     assert_eq!(server.brief(WEB_HITS).await, "web=100");
 }
 
@@ -206,4 +196,60 @@ async fn lists_of_all_pods_that_wait_together_leave_the_probes_alone() {
         _ = &mut lists => panic!("the probe waited for the lists"),
     }
     assert_eq!(lists.await, ["db-0=60m db-0=40m web-a=60m web-b=40m"; 12]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn endless_totals_count_against_their_namespace() {
+    let members = with_neighbour();
+    for number in 0..300 {
+        members[1].world().put_pod("noisy", &format!("idle-{number}"), Workload::default());
+    }
+    let server =
+        Server::standalone(&members, "--memory-limit=8Mi --max-age=1s --max-stale=0").await;
+    for number in 0..700 {
+        let selector = format!("metricLabelSelector=fleet-metrics/cluster!=x{number}");
+        let path = format!("{CUSTOM}/namespaces/noisy/metrics/fleet-total:cpu?{selector}");
+        assert_eq!(server.get(&path).await.code, 200);
+    }
+    for part in ["history", "last_known"] {
+        let [used, limit] =
+            ["used", "limit"].map(|it| format!(r#"memory_{it}_bytes{{for="{part}"}}"#));
+        let (used, limit) = (server.gauge(&used).await, server.gauge(&limit).await);
+        assert!((limit / 4..=limit / 3).contains(&used), "{part}: {used} of {limit}");
+    }
+    let total =
+        format!("{CUSTOM}/namespaces/shop/metrics/fleet-total:cpu?metricLabelSelector=app=web");
+    assert_eq!(server.brief(&total).await, "shop=100m");
+    members[1].fail(Fault::Status(503), Reach::Metrics);
+    pause(1_100).await;
+    assert_eq!(server.brief(&total).await, "shop=100m !");
+    server.process.logs("query turned flagged").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn groups_wait_in_their_namespaces_line() {
+    let members = with_neighbour();
+    let flags = "--cluster-api-qps=10 --cluster-api-burst=10 --max-age=500ms --member-timeout=4s";
+    let server = Server::standalone(&members, flags).await;
+    let (path, length) =
+        (format!("{METRICS}/namespaces/noisy/pods?groupBy=workload"), Duration::from_secs(6));
+    let (_, others) = tokio::join!(
+        paced(80, length, async |_| server.get(&path).await.code),
+        paced(3, length, async |_| server.brief(WEB_HITS).await)
+    );
+    assert_eq!(others, vec!["web=100"; 18]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_metric_does_not_take_its_api_down() {
+    let members = with_neighbour();
+    let server =
+        Server::standalone(&members, "--max-age=0 --max-stale=0 --member-timeout=2s").await;
+    members[1].fail(Fault::Queued(Duration::from_secs(5)), Reach::Containing("/noisy/"));
+    let slow = format!("{CUSTOM}/namespaces/noisy/pods/*/qps");
+    // Nothing else is asked meanwhile, which could show that the API is well.
+    for _ in 0..3 {
+        assert_eq!(server.brief(&slow).await, "503");
+        assert_eq!(server.brief(WEB_HITS).await, "web=100");
+    }
 }

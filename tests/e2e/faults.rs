@@ -54,8 +54,11 @@ async fn each_fault_while_running_gives_stale_data_and_then_a_refusal() {
     let decoy: SimMember = simulate("decoy", World::default());
     join_all(faults(&decoy).map(async |(fault, cause)| {
         let members = pair();
-        let server =
-            Server::standalone(&members, "--max-age=1s --max-stale=12s --member-timeout=3s").await;
+        let server = Server::standalone(
+            &members,
+            "--max-age=1s --max-stale=12s --max-hold=0s --member-timeout=3s",
+        )
+        .await;
         server.settles(WEB_HITS, "web=100").await;
         members[1].fail(fault, Reach::Everything);
         let mut seen: Vec<String> = Vec::new();
@@ -108,7 +111,7 @@ async fn a_failing_member_blocks_only_values_that_it_may_have_a_share_of() {
     members[1].fail(Fault::Status(500), Reach::Metrics);
     for (why, path, expected) in [
         ("no pods there, and never gave it", WEB_HITS, "web=60 !"),
-        ("gave it before", &errors, "503"),
+        ("gave it before", &errors, "web=3 !"),
         ("runs pods there", &WEB_HITS.replace("shop", "other"), "503"),
         ("runs pods in that namespace", &format!("{CUSTOM}/namespaces/other/metrics/jobs"), "503"),
         ("not concerned", WEB_PODS, "web-a=60m web-c=5m"),

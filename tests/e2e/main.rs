@@ -16,6 +16,7 @@ mod autoscaling;
 mod caching;
 mod certificates;
 mod chaos;
+mod checkpoint;
 mod command_line;
 mod connections;
 mod encodings;

@@ -45,7 +45,9 @@ async fn the_config_file_changes_merging_while_running() {
     assert!(server.kubectl("top nodes").await.unwrap().contains("twin.b 400m 10%"));
 
     members[1].fail(Fault::Status(500), Reach::Metrics);
-    assert_eq!(server.brief(WEB_HITS).await, "503");
+    assert_eq!(server.brief(WEB_HITS).await, "web=100 !");
+    configure("rules: [{metric: hits, refuseAfter: 1s}]");
+    server.settles(WEB_HITS, "503").await;
     configure("rules: [{metric: hits, allowPartial: true}]");
     server.settles(WEB_HITS, "web=60 !").await;
 }

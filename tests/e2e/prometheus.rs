@@ -178,8 +178,11 @@ async fn one_store_serves_the_fleet() {
         ]);
         let url: String = format!("http://127.0.0.1:{}", store.port);
         folder.write("config", config(json!({"url": url, "clusterLabel": "cluster", "adapterRules": "adapter.yaml", "queries": queries})));
-        let server =
-            Server::standalone_in(folder, "--config=config --max-age=1s --max-stale=0").await;
+        let server = Server::standalone_in(
+            folder,
+            "--config=config --max-age=1s --max-stale=0 --max-hold=0s",
+        )
+        .await;
         let (shop, near) = (format!("{CUSTOM}/namespaces/shop"), "fleet-metrics/cluster!=far");
         for metric in ["busy", "working"] {
             for (selectors, expected) in [
@@ -270,7 +273,9 @@ async fn a_series_may_go_but_a_member_may_not_fall_silent() {
         "config",
         config(json!({"url": url, "clusterLabel": "cluster", "queries": queries})),
     );
-    let server = Server::standalone_in(folder, "--config=config --max-age=1s --max-stale=2s").await;
+    let server =
+        Server::standalone_in(folder, "--config=config --max-age=1s --max-stale=2s --max-hold=0s")
+            .await;
     server.settles(WEB_HITS, "web=100").await;
     let reason = async || {
         server.get(&format!("{METRICS}/clusters")).await.json()["items"][2]["reason"].clone()
@@ -342,9 +347,11 @@ async fn the_autoscaler_scales_on_a_rate_from_two_members_without_adapters() {
     };
     control_plane.folder.write("adapter.yaml", RULES);
     let path: String = control_plane.folder.write("config", entry("monitoring/prometheus:9090"));
-    let server =
-        Server::behind(&control_plane, &format!("--config={path} --max-age=1s --max-stale=0"))
-            .await;
+    let server = Server::behind(
+        &control_plane,
+        &format!("--config={path} --max-age=1s --max-stale=0 --max-hold=0s"),
+    )
+    .await;
     control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
     server.settles(WEB_HITS, "web=100").await;
     let _controllers = control_plane.start_controllers("horizontalpodautoscaling");

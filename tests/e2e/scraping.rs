@@ -89,7 +89,7 @@ async fn the_autoscaler_scales_on_counters_scraped_in_two_members() {
     }
     let server = Server::behind(
         &control_plane,
-        "--scrape-pods --scrape-interval=8s --max-age=1s --max-stale=0",
+        "--scrape-pods --scrape-interval=8s --max-age=1s --max-stale=0 --max-hold=0s",
     )
     .await;
     control_plane.aggregate(&KARMADA_APIS, server.port, Some(&control_plane.ca.certificate)).await;
@@ -306,8 +306,11 @@ async fn pods_that_redirect_vanish_behind_a_sidecar_or_flip_give_no_wrong_number
     .await;
     edge.set_endpoints(&[("redirects", true), ("merges", true)]).await;
     folder.write("members", kubeconfig::render([("edge", &edge.cluster.admin.access)]));
-    let server =
-        Server::standalone_in(folder, "--scrape-pods --scrape-interval=1s --max-age=0").await;
+    let server = Server::standalone_in(
+        folder,
+        "--scrape-pods --scrape-interval=1s --max-age=0 --max-hold=0s",
+    )
+    .await;
     let (busy, rate) = (
         format!("{CUSTOM}/namespaces/shop/services/web/busy"),
         format!("{CUSTOM}/namespaces/shop/pods/flips/jobs_per_second"),

@@ -42,8 +42,8 @@ async fn a_total_is_one_item_on_both_routes() {
         ("Lag", "", "3 !"),
         ("cpu", "app=web,fleet-metrics/cluster=b", "40m"),
         ("cpu", "app=web,fleet-metrics/container=app", "100m"),
-        ("cpu", "app=none", "0"),
-        ("qps", "app=none", "0"),
+        ("cpu", "app=none", "0 !"),
+        ("qps", "app=none", "0 !"),
         ("cpu", "fleet-metrics/container=typo", "422"),
         ("cpu", "fleet-metrics/container!=app", "400"),
         ("qps", "fleet-metrics/container=app", "400"),
@@ -163,6 +163,12 @@ async fn real_pods_are_treated_as_an_autoscaler_treats_them() {
     ] {
         assert_eq!(server.brief(&total(name, selector)).await, expected, "{name} {selector}");
     }
+    // The spec asks for 100m, in a resize that the kubelet has not made yet.
+    let resources = |cpu: &str| json!({"requests": {"cpu": cpu}});
+    let in_force = |cpu: &str| json!({"status": {"containerStatuses": [{"name": "app", "image": "app", "imageID": "", "ready": true, "restartCount": 0, "resources": resources(cpu)}]}});
+    let utilization: String = total("cpu-utilization", "app=web");
+    cluster.patch("/api/v1/namespaces/shop/pods/plain/status", in_force("200m")).await;
+    server.settles(&utilization, "shop=66").await;
     let refusal = server.get(&total("cpu-utilization", "")).await;
     assert_eq!(refusal.brief(), "422");
     assert!(
@@ -224,10 +230,10 @@ async fn a_total_is_held_while_a_member_is_lost_and_no_longer() {
     members[1].fail(Fault::Status(503), Reach::Metrics);
     assert_eq!(server.brief(&cpu).await, "shop=100m !");
     assert_eq!(server.brief(&total("memory", "app=web")).await, "503");
-    set_cpu(&members[0], 130);
-    assert_eq!(server.brief(&cpu).await, "shop=130m !");
+    set_cpu(&members[0], 120);
+    assert_eq!(server.brief(&cpu).await, "shop=200m !");
     set_cpu(&members[0], 10);
-    assert_eq!(server.brief(&cpu).await, "shop=130m !");
+    assert_eq!(server.brief(&cpu).await, "shop=100m !");
     server.settles(&cpu, "503").await;
     assert!(server.get(&cpu).await.text().contains("--max-hold; member b left out"));
     members[1].recover();
@@ -237,7 +243,11 @@ async fn a_total_is_held_while_a_member_is_lost_and_no_longer() {
     control_plane.set_ready("b", "False").await;
     server.settles(&cpu, "shop=50m !").await;
     let restarted = Server::behind(&control_plane, flags).await;
-    assert_eq!(restarted.brief(&cpu).await, "503");
+    assert_eq!(
+        restarted.brief(&total("memory-utilization", "app=web")).await,
+        "503",
+        "it was never whole"
+    );
     assert_eq!(restarted.brief(&format!("{cpu},fleet-metrics/cluster=a")).await, "shop=10m");
     server.settles(&cpu, "shop=10m").await;
     restarted.settles(&cpu, "shop=10m").await;
@@ -256,4 +266,8 @@ async fn a_total_is_held_while_a_member_is_lost_and_no_longer() {
     control_plane.join_with("pulled", &nowhere, json!({"syncMode": "Pull"})).await;
     server.settles(&cpu, "shop=10m !").await;
     assert_eq!(server.brief(&total("memory", "app=web")).await, "503");
+    let explanation =
+        server.get(&format!("{}&explain=true", total("memory", "app=web"))).await.json();
+    let mut rows = explanation["steps"][0]["members"].as_array().unwrap().iter();
+    assert_eq!(rows.find(|row| row["name"] == "pulled").unwrap()["verdict"], "missing");
 }

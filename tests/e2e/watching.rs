@@ -1,14 +1,18 @@
-//! Lists and watches of a member whose API server is busy.
+//! Lists and watches of a member whose API server is busy, or is replaced.
 
 use std::time::Duration;
 
+use fleet_metrics::client::access::Access;
+use fleet_metrics::client::kubeconfig;
 use fleet_metrics::sim::world::{Workload, World};
 use fleet_metrics::sim::{self, Fault, Reach, SimMember};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::harness::balancer::Balancer;
+use crate::harness::cluster::{Cluster, real_cluster_turn, running_pod};
 use crate::harness::process::Folder;
 use crate::harness::server::Server;
-use crate::harness::{METRICS, eventually, pause, simulate};
+use crate::harness::{CUSTOM, METRICS, eventually, pause, simulate};
 
 const FIRST_PAGE: &str = "/api/v1/pods?limit=500";
 
@@ -108,4 +112,42 @@ async fn a_list_that_is_slow_but_not_silent_is_reported_and_goes_on() {
     })
     .await;
     assert_eq!(member.take_log().iter().filter(|path| path.contains("/pods?limit=")).count(), 5);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cluster_that_is_rebuilt_at_its_address_is_listed_anew() {
+    let _turn = real_cluster_turn().await;
+    let (old, new) = tokio::join!(Cluster::start(), Cluster::start());
+    // This puts the old cluster's resource version far ahead.
+    for number in 0..300 {
+        old.put_secret("default", "counter", &[("number", number.to_string().as_bytes())]).await;
+    }
+    for (cluster, app, pods) in [(&old, "db", 1), (&new, "web", 3)] {
+        cluster
+            .grant("alice", "", json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}))
+            .await;
+        cluster.add_namespace("shop").await;
+        for number in 0..pods {
+            cluster
+                .apply(running_pod("shop", &format!("{app}-{number}"), json!({"app": app})))
+                .await;
+        }
+    }
+    let (address, folder) = (Balancer::start(&[old.port()]).await, Folder::default());
+    let access = Access {
+        server: format!("https://127.0.0.1:{}", address.port),
+        token: Some("token-of-alice".to_owned()),
+        skip_verification: true,
+        ..Access::default()
+    };
+    folder.write("members", kubeconfig::render([("a", &access)]));
+    let server = Server::standalone_in(folder, "").await;
+    let count = |app: &str| {
+        format!("{CUSTOM}/namespaces/shop/metrics/fleet-total:pods?metricLabelSelector=app={app}")
+    };
+    assert_eq!(server.brief(&count("db")).await, "shop=1");
+    address.send_to(&[new.port()]);
+    address.cut();
+    server.settles(&count("web"), "shop=3").await;
+    server.settles(&count("db"), "shop=0 !").await;
 }

@@ -20,7 +20,7 @@ use crate::query::result::View;
 const START: i64 = 1_000_000;
 
 /// An item is `NAME:LABELS:VALUE`, and a number is a pod's value. The pods without one are: `?`, which
-/// cannot be scraped; `.`, of which the adapter says nothing; `+`, which has just started; `-`, pending.
+/// cannot be scraped; `.`, of which the adapter says nothing; `+`, which has just started; `+?`, both; `-`, pending.
 fn view(words: &str, is_external: bool) -> View {
     let (mut readings, mut pods) = (Readings::default(), Vec::new());
     let reading = |value: &str| Reading {
@@ -50,9 +50,10 @@ fn view(words: &str, is_external: bool) -> View {
             }
             continue;
         }
-        let (name, since) = (pods.len().to_string(), if word == "+" { 2 * START } else { 0 });
+        let (name, since) =
+            (pods.len().to_string(), if word.starts_with('+') { START + 100 } else { 0 });
         match word {
-            "?" => readings.missing.push(MissingSample::missing("down").at(
+            "?" | "+?" => readings.missing.push(MissingSample::missing("down").at(
                 "n",
                 &name,
                 &Labels::default(),
@@ -330,6 +331,8 @@ fn a_pod_without_a_sample_is_never_zero_and_moves_a_total_least() {
             ("", "60 40; 60 -; 60 -; 60 -", "100; 60; 60; 60"),
             ("", "60 40 +; 60 40 +; 60 40 20", "150!; 150!; 120"),
             ("", "60 40 .; 30 20 .", "100!; 50!"),
+            ("", "50 50; 50 50 +; 50 50 +; 50 50 +", "100; 100!; 100!; 100!"),
+            ("", "50 50; 50 50 +?; 50 50 +?", "100; 100!; 150!"),
             ("", "? ?", "no-samples"),
             ("", "60 40; ? ?; ? ?; ? ?; ? ?", "100; 100~; 100~; 100~; 100~"),
             ("", "60 40; - -; - -; - -; - -; 5", "100; 100!; 100!; 100!; no-samples; 5"),
@@ -346,6 +349,12 @@ fn a_total_makes_up_for_a_lost_member_for_a_while() {
             ("", "60 | 40; 130 | missing; 60 | missing", "100; 216667m~; 100~"),
             ("", "50 | 50; 100 | lost; 10 | lost; 100 | long-lost", "100; 200~; 100~; 100"),
             ("", "60 | 40; lost | lost", "100; 100~"),
+            // Half of the replicas are stranded, though they had less than half of the load.
+            (
+                "",
+                "60 | 40; 60 | lost; 80 | lost; 100 | lost; 100 | missing",
+                "100; 100~; 133333m~; 200~; 166667m~",
+            ),
             (
                 "",
                 "60 | missing; 60 | lost; 60 | no-route; 60 | 40",

@@ -7,7 +7,7 @@ use super::objects::ObjectName;
 use super::promql::Matchers;
 use super::resources::GroupResource;
 use super::rules::{UsageRule, UsageRules};
-use super::view::{Evaluation, MemberView};
+use super::view::{MemberPoints, MemberView};
 use crate::member::source::{FetchProgress, Fetched};
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
@@ -27,7 +27,7 @@ struct PartUsage<'a> {
 
 /// One rule's result, with the labels that name its objects.
 struct Evaluated<'a> {
-    points: Evaluation<'a>,
+    points: MemberPoints<'a>,
     object_label: &'a str,
     namespace_label: &'a str,
     container_label: &'a str,
@@ -117,7 +117,7 @@ async fn evaluate<'a>(
     let Some(matchers) = matchers else { return Ok(None) };
     group_by.retain(|label| !label.is_empty());
     let promql: String = view.render(template, "", &matchers.having(object_label), &group_by)?;
-    let points: Evaluation<'a> = view.evaluate(&promql, namespace_label, "", progress).await?;
+    let points: MemberPoints<'a> = view.evaluate(&promql, namespace_label, "", progress).await?;
     Ok(Some(Evaluated { points, object_label, namespace_label, container_label }))
 }
 

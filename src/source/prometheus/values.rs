@@ -8,7 +8,7 @@ use super::promql::Matchers;
 use super::reply::VectorPoint;
 use super::resources::GroupResource;
 use super::rules::AdapterRule;
-use super::view::{Evaluation, MemberView};
+use super::view::{MemberPoints, MemberView};
 use crate::member::source::{FetchProgress, Fetched};
 use crate::model::failure::Failure;
 use crate::model::query::{Pick, Query, Series};
@@ -28,7 +28,7 @@ pub async fn custom(view: &MemberView, query: &Query, progress: &FetchProgress) 
     let (namespace, home) =
         (query.namespace.as_deref().unwrap_or_default(), query.home_namespace());
     if let Some(named) = view.rules().queries.iter().find(|named| named.name == *metric) {
-        let points: Evaluation<'_> = evaluate_named(view, &named.query, progress).await?;
+        let points: MemberPoints<'_> = evaluate_named(view, &named.query, progress).await?;
         let found = points.within(home).filter(|point| selector.matches(&point.labels)).filter_map(
             |point| {
                 let (_, name) = subject(point)
@@ -49,7 +49,7 @@ pub async fn custom(view: &MemberView, query: &Query, progress: &FetchProgress) 
         matchers = matchers.having(label);
     }
     let promql: String = view.render(&rule.template, &series, &matchers, &[label])?;
-    let points: Evaluation<'_> = view
+    let points: MemberPoints<'_> = view
         .evaluate(
             &promql,
             rule.mapping.namespace_label().unwrap_or_default(),
@@ -82,7 +82,7 @@ pub async fn external(view: &MemberView, query: &Query, progress: &FetchProgress
     let external: Result<Vec<ExternalValue>, Failure> = if let Some(named) =
         view.rules().queries.iter().find(|named| named.name.eq_ignore_ascii_case(metric))
     {
-        let points: Evaluation<'_> = evaluate_named(view, &named.query, progress).await?;
+        let points: MemberPoints<'_> = evaluate_named(view, &named.query, progress).await?;
         let is_wanted = |point: &&VectorPoint| {
             subject(point).is_some_and(|(own, _)| own == "namespaces")
                 && selector.matches(&point.labels)
@@ -97,7 +97,7 @@ pub async fn external(view: &MemberView, query: &Query, progress: &FetchProgress
         let namespace: Option<&str> = query.namespace.as_deref().filter(|_| rule.is_namespaced);
         let Some(matchers) = matchers(rule, &selector, namespace)? else { return Ok(None) };
         let promql: String = view.render(&rule.template, &series, &matchers, &[])?;
-        let points: Evaluation<'_> = view
+        let points: MemberPoints<'_> = view
             .evaluate(
                 &promql,
                 rule.mapping.namespace_label().unwrap_or_default(),
@@ -114,8 +114,8 @@ async fn evaluate_named<'a>(
     view: &'a MemberView,
     promql: &str,
     progress: &FetchProgress,
-) -> Result<Evaluation<'a>, Failure> {
-    let points: Evaluation<'a> = view.evaluate(promql, NAMESPACE_LABEL, "", progress).await?;
+) -> Result<MemberPoints<'a>, Failure> {
+    let points: MemberPoints<'a> = view.evaluate(promql, NAMESPACE_LABEL, "", progress).await?;
     if points.within(None).next().is_some()
         && points.within(None).all(|point| subject(point).is_none())
     {

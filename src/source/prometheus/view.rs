@@ -19,12 +19,12 @@ pub struct MemberView {
 }
 
 /// The result of one evaluation, as far as it is this member's.
-pub struct Evaluation<'a> {
+pub struct MemberPoints<'a> {
     vector: Arc<Vector>,
     names: &'a [String],
 }
 
-impl Evaluation<'_> {
+impl MemberPoints<'_> {
     fn namespaces(&self) -> Option<&Namespaces> {
         self.names.iter().find_map(|name| self.vector.get(name))
     }
@@ -57,10 +57,10 @@ impl MemberView {
         namespace_label: &str,
         party: &str,
         progress: &FetchProgress,
-    ) -> Result<Evaluation<'_>, Failure> {
+    ) -> Result<MemberPoints<'_>, Failure> {
         let (vector, sent_at) = self.lister.server.evaluate(query, namespace_label, party).await?;
         progress.backdate(sent_at);
-        Ok(Evaluation { vector, names: &self.names })
+        Ok(MemberPoints { vector, names: &self.names })
     }
 
     /// A rule's query. In a store it keeps the clusters apart, and is the same for all members.

@@ -115,6 +115,10 @@ impl Cluster {
         )
     }
 
+    pub fn port(&self) -> u16 {
+        self.admin.access.server.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
     pub async fn kubectl(&self, arguments: &str) -> Result<String, String> {
         kubectl(&self.kubeconfig, arguments).await
     }

@@ -74,7 +74,8 @@ impl Server {
             control_plane.folder.write("own", kubeconfig::render([("own", &account.access)]));
         let own = ["", "authentication-", "authorization-"]
             .map(|kind| format!("--{kind}kubeconfig={path}"));
-        Self::behind(control_plane, &format!("{} {flags}", own.join(" "))).await
+        let flags = format!("{} --checkpoint-namespace=fleet-metrics {flags}", own.join(" "));
+        Self::behind(control_plane, &flags).await
     }
 
     pub fn launch(binary: &str, control_plane: &Cluster, flags: &str) -> Self {
@@ -130,6 +131,12 @@ impl Server {
     /// Waits until `path` gives this [`Answer::brief`].
     pub async fn settles(&self, path: &str, expected: &str) {
         eventually(path, expected, async || self.brief(path).await).await;
+    }
+
+    /// One of the server's own metrics.
+    pub async fn gauge(&self, name: &str) -> usize {
+        let (text, name) = (self.get("/metrics").await.text(), format!("fleet_metrics_{name} "));
+        text.lines().find_map(|line| line.strip_prefix(&name)).unwrap().parse().unwrap()
     }
 
     pub async fn kubectl(&self, arguments: &str) -> Result<String, String> {
