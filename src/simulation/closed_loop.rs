@@ -150,8 +150,9 @@ struct Moment {
     /// What the replica in use said at a sync, and what the other did if it was asked too.
     answers: Vec<Option<f64>>,
     is_ailing: bool,
-    /// Whether the ailing member has the odd replica, and so a little more than half.
-    is_past_half: bool,
+    /// 1, unless the ailing member has more than half of the replicas or of the load: then twice its share.
+    /// That much is not made up for.
+    excuse: f64,
 }
 
 async fn recommend(
@@ -252,18 +253,10 @@ fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
             let plant = plant.lock();
             let is_ailing: bool = plant.members.iter().any(|site| site.ailment != Ailment::None);
             let (need, replicas, working) = (plant.load / TARGET, plant.replicas, plant.working());
-            let mut shares = plant.members.iter().zip(plant.placement());
-            let is_past_half: bool =
-                shares.any(|(it, share)| it.ailment != Ailment::None && 2 * share > replicas);
-            moments.push(Moment {
-                time,
-                need,
-                replicas,
-                working,
-                answers,
-                is_ailing,
-                is_past_half,
-            });
+            let ailing =
+                (0..weights.len()).filter(|at| plant.members[*at].ailment != Ailment::None);
+            let excuse: f64 = ailing.map(|at| 2.0 * plant.share_of(at)).fold(1.0, f64::max);
+            moments.push(Moment { time, need, replicas, working, answers, is_ailing, excuse });
         }
         moments
     };
@@ -279,7 +272,7 @@ fn judge(scenario: &Scenario, moments: &[Moment]) -> Result<(), String> {
             .any(|(at, incident)| (*at..=at + within).contains(&now) && is_meant(*incident))
     };
     let mut peak: f64 = 0.0;
-    for (position, Moment { time, need, replicas, working, answers, is_past_half, .. }) in
+    for (position, Moment { time, need, replicas, working, answers, excuse, .. }) in
         moments.iter().enumerate().skip(1)
     {
         let recent = &moments[position
@@ -302,13 +295,13 @@ fn judge(scenario: &Scenario, moments: &[Moment]) -> Result<(), String> {
         let is_reacting: bool = has_incident(*time, settling, &|incident| {
             !matches!(incident, Incident::Failover | Incident::Restart(_) | Incident::NotReady(_))
         });
-        if !is_reacting && *need > 1.15 * (working + usize::from(*is_past_half)) as f64 {
+        if !is_reacting && *need > 1.15 * excuse * *working as f64 {
             return complain("overload");
         }
         // FederatedHPA makes up for exactly what it cannot see.
-        let is_exact: bool = matches!(scenario.autoscaler, Scaler::Federated(_))
-            && recent.iter().any(|it| it.is_past_half);
-        if *replicas as f64 > 2.2 * peak + if is_exact { 2.0 } else { 0.0 } {
+        let is_exact: bool = matches!(scenario.autoscaler, Scaler::Federated(_));
+        let most: f64 = recent.iter().filter(|_| is_exact).map(|it| it.excuse).fold(1.0, f64::max);
+        if *replicas as f64 > 2.2 * most * peak {
             return complain("excess");
         }
         match answers[..] {

@@ -174,6 +174,12 @@ impl Plant {
         (0..self.members.len()).map(|member| self.working_in(member)).sum()
     }
 
+    /// Of the replicas or of the load, whichever is larger.
+    pub fn share_of(&self, member: usize) -> f64 {
+        let load: f64 = self.load_of_a_pod_in(member) * self.working_in(member) as f64;
+        (self.placement()[member] as f64 / self.replicas as f64).max(load / self.load)
+    }
+
     fn load_of_a_pod_in(&self, member: usize) -> f64 {
         let pulls =
             (0..self.members.len()).map(|it| self.working_in(it) as f64 * self.members[it].pull);
