@@ -137,7 +137,9 @@ fn range_of(pod: &UncountedPod, last: Option<&LastKnown>, now: i64) -> (Range, O
     let is_silent: bool = matches!(pod.why, Uncounted::Unsampled { .. }) && !is_like_others;
     // One that may never get this metric is not presumed busy so soon.
     let is_overdue: bool = matches!(pod.why, Uncounted::Unsampled { is_failing, is_due } if is_failing || is_due)
-        && pod.ready_since.is_some_and(|at| at.saturating_add(HANDOVER_SECONDS) <= now);
+        && pod
+            .ready_since
+            .is_some_and(|at| at.max(since.into()).saturating_add(HANDOVER_SECONDS) <= now);
     match prior {
         _ if is_overdue => (Range::Mean, keep(false)),
         None if is_silent => (Range::Nothing, None),

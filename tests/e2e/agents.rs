@@ -313,8 +313,7 @@ async fn a_tunnel_outlasts_reviews_that_fail() {
     let reviews = Balancer::start(&[control_plane.port()]).await;
     let access = Access {
         server: format!("https://127.0.0.1:{}", reviews.port),
-        skip_verification: true,
-        ca_bundle: None,
+        ca_bundle: Some(format!("{}{}", control_plane.ca.certificate, broken.ca).into()),
         ..control_plane.admin.access.clone()
     };
     let file = control_plane.folder.write("reviews", kubeconfig::render([("reviews", &access)]));

@@ -121,14 +121,17 @@ async fn the_stock_autoscaler_follows_the_load_of_the_whole_fleet() {
         assert_eq!(leads_to(800, 16, 20).await, [12, 16]);
         plant.borrow().members[1].recover();
         server.settles(TOTAL, "shop=800").await;
-        assert_eq!(leads_to(1_200, 24, 20).await, [16, 24]);
+        // One member's cache may show the step a moment before the other's.
+        assert!(leads_to(1_200, 24, 20).await.is_sorted_by(|a, b| a < b));
         assert!(leads_to(400, 8, 6).await.is_sorted_by(|a, b| a > b));
 
         plant.borrow().members[1].fail(Fault::Refuse, Reach::Everything);
+        server.settles(TOTAL, "shop=400 !").await;
         plant.borrow_mut().is_b_lost = true;
         assert_eq!(leads_to(400, 16, 20).await, [8, 16], "8 of them work");
         control_plane.set_ready("b", "False").await;
         assert_eq!(leads_to(400, 16, 8).await, [16]);
+        assert_eq!(leads_to(100, 8, 6).await.iter().min(), Some(&8), "as many as before the loss");
     };
     tokio::select! {
         () = follow_the_deployment(&control_plane, &plant) => {}

@@ -12,7 +12,7 @@ const FLAGS: &str = "--max-age=0";
 async fn fleet() -> (Cluster, [SimMember; 2]) {
     let (control_plane, members) = (Cluster::karmada().await, pair());
     for member in &members {
-        member.world().set_series("shop/backlog", &[("region", &member.name)], 100);
+        member.world().set_series("shop/backlog", &[("queue", &member.name)], 100);
         control_plane.join(&member.name, &member.access()).await;
     }
     (control_plane, members)
@@ -43,14 +43,13 @@ async fn every_replica_estimates_as_the_busy_one() {
     control_plane.set_ready("never", "False").await;
     let start = async || Server::with_shipped_rights(&control_plane, FLAGS).await;
     let (mut busy, standby) = (start().await, start().await);
-    let whole = ["web=100", "shop=100m", "web-a=50m web-b=50m", "backlog=100 backlog=100"];
+    let whole = ["web=100", "shop=100m", "web-a=50m web-b=50m", "a=100 b=100"];
     assert_eq!(read_all(&busy).await, whole);
 
     b.fail(Fault::Status(503), Reach::Metrics);
     a.world().set_series("shop/services/web/hits", &[("verb", "get")], 90);
     a.world().pod_mut("shop", "web-a").unwrap().cpu_nanos = 90_000_000;
-    let estimated =
-        ["web=150 !", "shop=150m !", "web-a=75m web-b=75m !", "backlog=100 backlog=100 !"];
+    let estimated = ["web=150 !", "shop=150m !", "web-a=75m web-b=75m !", "a=100 b=100 !"];
     assert_eq!(read_all(&busy).await, estimated);
     assert_eq!(busy.gauge("estimated_answers_total").await, 4);
     assert!(busy.get(WEB_HITS).await.warnings().contains("member b estimated: HTTP 503"));

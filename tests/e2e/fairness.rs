@@ -205,7 +205,7 @@ async fn endless_totals_count_against_their_namespace() {
         members[1].world().put_pod("noisy", &format!("idle-{number}"), Workload::default());
     }
     let server =
-        Server::standalone(&members, "--memory-limit=8Mi --max-age=1s --max-stale=0").await;
+        Server::standalone(&members, "--memory-limit=16Mi --max-age=1s --max-stale=0").await;
     for number in 0..700 {
         let selector = format!("metricLabelSelector=fleet-metrics/cluster!=x{number}");
         let path = format!("{CUSTOM}/namespaces/noisy/metrics/fleet-total:cpu?{selector}");

@@ -137,7 +137,7 @@ async fn a_cluster_that_is_rebuilt_at_its_address_is_listed_anew() {
     let access = Access {
         server: format!("https://127.0.0.1:{}", address.port),
         token: Some("token-of-alice".to_owned()),
-        skip_verification: true,
+        ca_bundle: Some(format!("{}{}", old.ca.certificate, new.ca.certificate).into()),
         ..Access::default()
     };
     folder.write("members", kubeconfig::render([("a", &access)]));
