@@ -14,6 +14,9 @@ pub enum Failure {
     Settings(String),
     #[error("unreachable: {0}")]
     Unreachable(String),
+    /// Its certificate is not accepted.
+    #[error("unreachable: {0}")]
+    Untrusted(String),
     #[error("no answer in time")]
     Timeout,
     #[error("HTTP 429, asked to wait {}s", .0.as_secs())]
@@ -92,7 +95,12 @@ impl Failure {
         if error.downcast_ref().is_some_and(is_closed) || text.contains("close_notify") {
             return Self::Unreachable("the connection was closed".to_owned());
         }
-        Self::Unreachable(printable(&text, 200))
+        let inner =
+            error.downcast_ref::<std::io::Error>().and_then(|it| it.get_ref()?.downcast_ref());
+        match inner {
+            Some(rustls::Error::InvalidCertificate(_)) => Self::Untrusted(printable(&text, 200)),
+            _ => Self::Unreachable(printable(&text, 200)),
+        }
     }
 
     pub fn has_code(&self, wanted: u16) -> bool {

@@ -55,7 +55,12 @@ pub fn decide(shape: Shape<'_>, results: Results, last: Option<&LastKnown>) -> D
     });
     decision.warnings = warnings::of(&decision.members, unread.iter().chain(&notes), ended.0);
     let Decision { members, warnings, .. } = &decision;
-    let is_crowded = |it: &MemberDecision| it.reason == Some(Reason::Failed(Failure::Crowded));
+    let is_crowded = |it: &MemberDecision| {
+        matches!(
+            it.reason,
+            Some(Reason::Failed(Failure::Crowded) | Reason::PodsUnsampled(Failure::Crowded, _))
+        )
+    };
     let unavailable = || {
         let message: String = format!("no member could answer: {}", warnings.join("; "));
         if members.iter().any(is_crowded) {

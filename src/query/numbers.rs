@@ -12,7 +12,7 @@ use super::merge::values;
 use super::request::QueryError;
 use super::result::Reason;
 use super::steps::Verdict;
-use super::unsampled::{self, Filled};
+use super::unsampled::{self, Filled, HANDOVER_SECONDS};
 use crate::checkpoint::last_known::{LastKnown, MemberPart, ObjectKind, PodRecord};
 use crate::config::Policy;
 use crate::model::labels::Labels;
@@ -261,6 +261,26 @@ impl Merging<'_> {
         }
     }
 
+    /// A member that has got its first pods since it began to fail has no part to be estimated from. Like
+    /// any new pods without a sample, they soon count as the mean of the others.
+    fn part_of_newcomer(
+        &self,
+        member: &MemberDecision,
+        others: &[&MemberDecision],
+    ) -> Option<MemberPart> {
+        let Some(Reason::PodsUnsampled(_, pods)) = member.reason else { return None };
+        let is_due: bool = self.now - member.unknown_since? >= HANDOVER_SECONDS * 1_000;
+        if !is_due || self.last?.has_part_of(&member.name) {
+            return None;
+        }
+        let sums = || others.iter().filter_map(|it| it.sum);
+        let counted: usize = sums().map(|it| it.items).sum();
+        let mean: i128 =
+            Sum::of_values(sums().map(|it| it.value)).value.nanos().checked_div(counted as i128)?;
+        let reading: Reading = self.reading(Quantity::from_nanos(mean * pods.min(counted) as i128));
+        Some(MemberPart { member: member.name.clone(), series: Labels::default(), reading })
+    }
+
     /// Sets the numbers where some member is unknown, and returns the parts that stand in for those.
     fn estimate(
         &self,
@@ -306,6 +326,8 @@ impl Merging<'_> {
                 .filter(|(name, _)| members.iter().any(|it| it.name == *name));
             own.map(|(_, count)| i128::from(*count)).sum()
         };
+        let newcomers = unknown.iter().filter_map(|it| self.part_of_newcomer(it, &others));
+        let seen: &[MemberPart] = &seen.iter().cloned().chain(newcomers).collect::<Vec<_>>();
         let estimator = Estimator {
             merge,
             pods: unknown.iter().all(is_gone).then(|| [pods_of(&unknown), pods_of(&others)]),

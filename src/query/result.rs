@@ -61,6 +61,9 @@ pub enum Reason {
     NoRoute(Failure),
     #[error("{}", .0.for_callers())]
     Failed(Failure),
+    /// With the number of its matching pods that are Ready.
+    #[error("{}", .0.for_callers())]
+    PodsUnsampled(Failure, usize),
     #[error("its pods cannot be listed: {}", .0.for_callers())]
     PodsUnlisted(Failure),
     #[error("no inventory that could be read lists it")]
@@ -193,7 +196,11 @@ impl Circumstances {
         match (Self { has_objects: Some(true), ..self }).result_of(outcome) {
             Fresh(view) => Fresh(View { pods, ..view }),
             Stale(view, reason) => Stale(View { pods, ..view }, reason),
-            Absent(reason @ Reason::Failed(_)) | Unknown(reason) => Unknown(reason),
+            Absent(Reason::Failed(failure)) | Unknown(Reason::Failed(failure)) => {
+                let ready: usize = pods.iter().filter(|pod| pod.ready_since().is_some()).count();
+                Unknown(Reason::PodsUnsampled(failure, ready))
+            }
+            Unknown(reason) => Unknown(reason),
             Absent(_) => Fresh(View { pods, ..Samples::none().into() }),
         }
     }

@@ -11,7 +11,7 @@ use crate::model::pod::START_SECONDS;
 use crate::model::quantity::Quantity;
 
 /// By then the samples of the older pods no longer show the load that a new one has taken.
-const HANDOVER_SECONDS: i64 = 60;
+pub const HANDOVER_SECONDS: i64 = 60;
 
 pub struct Filled {
     /// For each tally, in billionths.

@@ -156,6 +156,17 @@ async fn an_installation_works_explains_itself_and_leaves_cleanly() {
     let bob: Caller = control_plane.admin.with_token("token-of-bob");
     eventually("a user's query", "web=60", async || bob.get(WEB_HITS).await.brief()).await;
     assert!(!pod.log().contains("WARN"), "{}", pod.log());
+    let checkpoint = "/api/v1/namespaces/metering/configmaps/fleet-metrics-checkpoint";
+    eventually("the checkpoint", 200, async || control_plane.admin.get(checkpoint).await.code)
+        .await;
+    for (version, has_warning) in [("2", true), ("1", false)] {
+        control_plane.patch(checkpoint, json!({"data": {"version": version}})).await;
+        eventually("status", (0, has_warning), async || {
+            let (code, printed) = status().await;
+            (code, printed.contains("work without their checkpoint: it is of the newer version 2"))
+        })
+        .await;
+    }
 
     let certificate = async || host.admin.get(TLS_SECRET).await.json()["data"]["tls.crt"].clone();
     let first: Value = certificate().await;

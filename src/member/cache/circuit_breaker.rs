@@ -73,6 +73,7 @@ fn is_outage(failure: &Failure) -> bool {
         failure,
         Failure::Settings(_)
             | Failure::Unreachable(_)
+            | Failure::Untrusted(_)
             | Failure::Timeout
             | Failure::Status { code: 401 | 502..=504, .. }
     )

@@ -84,6 +84,7 @@ fn results(members: &str, is_external: bool, step: usize) -> Results {
         "no-route" => Unknown(Reason::NoRoute(down())),
         "left-out" => Absent(Reason::Failed(down())),
         "missing" => Unknown(Reason::Failed(down())),
+        "two-unread" => Unknown(Reason::PodsUnsampled(down(), 2)),
         "stale" => Stale(view(words, is_external), Reason::Failed(down())),
         "lost" => Unknown(lost(0)),
         "long-lost" => Unknown(lost(900)),
@@ -349,6 +350,11 @@ fn a_total_makes_up_for_a_lost_member_for_a_while() {
             ("", "60 | 40; 130 | missing; 60 | missing", "100; 216667m~; 100~"),
             ("", "50 | 50; 100 | lost; 10 | lost; 100 | long-lost", "100; 200~; 100~; 100"),
             ("", "60 | 40; lost | lost", "100; 100~"),
+            (
+                "",
+                "50 50 | ruled-out; 25 25 | two-unread; 25 25 | two-unread; 40 40 | two-unread",
+                "100; 100~; 100~; 160~",
+            ),
             // Half of the replicas are stranded, though they had less than half of the load.
             (
                 "",

@@ -112,11 +112,9 @@ async fn locate(
 /// Adds the cure to a failure of the direct connection.
 pub fn explain(failure: Failure) -> Failure {
     match failure {
-        Failure::Unreachable(cause) if cause.contains("certificate") => {
-            Failure::Unreachable(format!(
-                "metrics-server needs --metrics-server-ca-file or --metrics-server-insecure-tls: {cause}"
-            ))
-        }
+        Failure::Untrusted(cause) => Failure::Untrusted(format!(
+            "metrics-server needs --metrics-server-ca-file or --metrics-server-insecure-tls: {cause}"
+        )),
         other => other,
     }
 }
