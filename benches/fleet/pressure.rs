@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use fleet_metrics::client::kubeconfig;
 use fleet_metrics::sim::Reach;
 use futures_util::future::join_all;
 
 use crate::harness::pressure::{bloated, long_selector, paced};
+use crate::harness::process::fleet_metrics;
 use crate::harness::{CUSTOM, METRICS, pause};
-use crate::layout::{Fleet, Probe, STANDARD, Work, app_labels, namespace_name, pod};
+use crate::layout::{Fleet, Layout, Probe, STANDARD, Work, app_labels, namespace_name, pod};
 use crate::load::{Measured, Pace, Report, measure};
 use crate::subject::Subject;
 
@@ -94,5 +96,29 @@ pub async fn run() {
         report.add(&subject, &format!("{name}: peak memory (MiB)"), measured.peak_mib);
         report.add(&subject, &format!("{name}: p99 of the others (ms)"), measured.p99_ms);
         fleet.members[0].recover();
+    }
+    drop(fleet);
+    top(&mut report).await;
+}
+
+/// `top pods -A` over 500,000 pods, each time against a new server.
+async fn top(report: &mut Report) {
+    let fleet: Fleet = Layout { members: 25, namespaces: 1_667, ..STANDARD }.start().await;
+    for output in ["", " -o wide"] {
+        let subject = Subject::start(&fleet, None, "").await;
+        let server = &subject.server;
+        let file: String =
+            server.folder.write("own", kubeconfig::render([("own", &server.caller.access)]));
+        let (code, printed) =
+            fleet_metrics(&format!("top pods -A --kubeconfig={file}{output}")).await;
+        assert!(
+            code == 0 && printed.contains("(total) 500100") && !printed.contains("Warning"),
+            "{printed:.500}"
+        );
+        report.add(
+            &subject,
+            &format!("top pods -A{output}: peak memory (MiB)"),
+            subject.usage().take_peak(),
+        );
     }
 }

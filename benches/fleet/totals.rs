@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use fleet_metrics::model::quantity::Quantity;
+
 use crate::harness::{CUSTOM, pause};
 use crate::layout::{Fleet, Probe, STANDARD, Work, namespace_name, pod_name};
 use crate::load::{Pace, Report, drive, milliseconds};
@@ -37,10 +39,7 @@ pub async fn run() {
     let load = drive(&probes[1..], Pace::Autoscaler, async |probe| {
         let answer = subject.ask(probe).await;
         if is_warm.get() {
-            let value = answer.json()["items"][0]["value"]
-                .as_str()
-                .unwrap()
-                .parse::<fleet_metrics::model::quantity::Quantity>();
+            let value = answer.json()["items"][0]["value"].as_str().unwrap().parse::<Quantity>();
             assert_eq!(
                 (value.unwrap().nanos(), answer.warnings()),
                 (probe.total.into(), String::new()),

@@ -1,17 +1,19 @@
 //! Remembers the control plane's answers for a while, and lets equal questions share one request.
+//!
+//! moka in place of the two generations costs each query more CPU.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::model::failure::Failure;
 
-const CAPACITY: u64 = 32_768;
-const IDLE_TIME: Duration = Duration::from_secs(300);
+/// The memory is two generations of at most this many entries.
+const GENERATION_SIZE: usize = 16_384;
+const GENERATION_LENGTH: Duration = Duration::from_secs(180);
 
 /// A SHA-256 digest: of fixed size, and no copy of a token.
 pub type ReviewKey = [u8; 32];
@@ -69,25 +71,48 @@ impl<T: Clone> Review<T> {
     }
 }
 
-pub struct ReviewCache<T>(Cache<ReviewKey, Arc<Review<T>>, foldhash::fast::RandomState>);
+struct Generations<T> {
+    young: HashMap<ReviewKey, Arc<Review<T>>>,
+    old: HashMap<ReviewKey, Arc<Review<T>>>,
+    began: Instant,
+}
 
-impl<T: Clone + Send + 'static> ReviewCache<T> {
-    pub fn new() -> Self {
-        let cache = Cache::builder().max_capacity(CAPACITY).time_to_idle(IDLE_TIME);
-        Self(cache.eviction_policy(EvictionPolicy::lru()).build_with_hasher(Default::default()))
+pub struct ReviewCache<T>(Mutex<Generations<T>>);
+
+impl<T> Default for ReviewCache<T> {
+    fn default() -> Self {
+        Self(Mutex::new(Generations {
+            young: HashMap::new(),
+            old: HashMap::new(),
+            began: Instant::now(),
+        }))
     }
+}
 
+impl<T> ReviewCache<T> {
     /// The last answer, and whether it is still good. Unlike [`Self::entry`], it adds nothing.
-    pub fn last(&self, key: &ReviewKey) -> Option<(T, bool)> {
-        let review: Arc<Review<T>> = self.0.get(key)?;
-        let known = review.known.lock();
+    pub fn last(&self, key: &ReviewKey) -> Option<(T, bool)>
+    where
+        T: Clone,
+    {
+        let Generations { young, old, .. } = &*self.0.lock();
+        let known = young.get(key).or_else(|| old.get(key))?.known.lock();
         let Known { outcome, expires } = known.as_ref()?;
         Some((outcome.clone().ok()?, Instant::now() < *expires))
     }
 
     pub fn entry(&self, key: ReviewKey) -> Arc<Review<T>> {
-        let new = || Arc::new(Review { known: Mutex::new(None), asking: Default::default() });
-        self.0.get_with(key, new)
+        let Generations { young, old, began } = &mut *self.0.lock();
+        if let Some(entry) = young.get(&key) {
+            return entry.clone();
+        }
+        let fresh = || Arc::new(Review { known: Mutex::new(None), asking: Default::default() });
+        let entry: Arc<Review<T>> = old.remove(&key).unwrap_or_else(fresh);
+        if young.len() >= GENERATION_SIZE || began.elapsed() > GENERATION_LENGTH {
+            (*old, *began) = (std::mem::take(young), Instant::now());
+        }
+        young.insert(key, entry.clone());
+        entry
     }
 }
 
@@ -99,7 +124,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn equal_questions_share_one_answer_until_it_expires() {
-        let (cache, loads) = (ReviewCache::<u32>::new(), Cell::new(0));
+        let (cache, loads) = (ReviewCache::<u32>::default(), Cell::new(0));
         let ask = async |fails: bool| {
             let load = async || {
                 loads.set(loads.get() + 1);
@@ -120,14 +145,14 @@ mod tests {
     }
 
     #[test]
-    fn a_flood_of_keys_does_not_grow_it() {
-        let cache = ReviewCache::<()>::new();
-        for number in 0..100_000_u32 {
+    fn a_million_keys_do_not_grow_it() {
+        let cache = ReviewCache::<()>::default();
+        for number in 0..1_000_000_u32 {
             let mut key: ReviewKey = [0; 32];
             key[..4].copy_from_slice(&number.to_le_bytes());
             cache.entry(key);
         }
-        cache.0.run_pending_tasks();
-        assert!(cache.0.entry_count() <= CAPACITY);
+        let generations = cache.0.lock();
+        assert!(generations.young.len() + generations.old.len() <= 2 * GENERATION_SIZE);
     }
 }

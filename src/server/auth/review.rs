@@ -143,8 +143,8 @@ impl Reviewer {
                 "/apis/authorization.k8s.io/v1/subjectaccessreviews",
             )),
             lifetimes,
-            users: ReviewCache::new(),
-            decisions: ReviewCache::new(),
+            users: ReviewCache::default(),
+            decisions: ReviewCache::default(),
             strangers: Mutex::new(Bucket::full(STRANGERS.0, STRANGERS.1)),
         }
     }
