@@ -148,6 +148,20 @@ impl Client {
         .await
     }
 
+    /// [`Self::get`] for JSON, with headers of this one request.
+    pub async fn get_with(
+        &self,
+        path: &str,
+        headers: HeaderMap,
+        limits: Limits,
+    ) -> Result<Reply, Failure> {
+        let mut request =
+            Request::get(path).header(header::ACCEPT, JSON).header(header::ACCEPT_ENCODING, "gzip");
+        request.headers_mut().into_iter().for_each(|own| own.extend(headers.clone()));
+        let response = self.exchange(request, Bytes::new(), limits).await?;
+        Reply::read(response, limits, self.meter.clone(), || ()).await
+    }
+
     pub async fn post(&self, path: &str, json: Bytes, limits: Limits) -> Result<Reply, Failure> {
         let request =
             Request::post(path).header(header::ACCEPT, JSON).header(header::CONTENT_TYPE, JSON);

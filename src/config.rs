@@ -9,9 +9,10 @@ use serde::de::Visitor;
 use serde::{Deserialize, Deserializer};
 
 use crate::model::duration::parse_duration;
+use crate::model::pattern::{matches_any, matches_pattern};
 use crate::model::query::{Kind, Query, Series};
 use crate::model::text::{decode_file, only_document};
-use crate::model::value::Merge;
+use crate::model::value::{Merge, Nature};
 use crate::reload::Files;
 use crate::source::prometheus::{Declaration, Setup};
 
@@ -116,12 +117,26 @@ impl Policy<'_> {
     }
 
     /// Whether equal series in several members are taken for one thing that they all read.
-    pub fn is_shared_source(self) -> bool {
-        self.merge == Merge::Max && !self.is_by_rule
+    pub fn is_shared_source(self, nature: Nature) -> bool {
+        self.merge == Merge::Max && !self.is_by_rule && nature.is_plain()
     }
 
-    pub fn merge_for(self, is_mean: bool) -> Merge {
-        if is_mean && !self.is_by_rule { Merge::Mean } else { self.merge }
+    /// How the members' values merge.
+    pub fn merge_for(self, nature: Nature) -> Merge {
+        match nature.merge {
+            _ if nature.is_fleet_wide => Merge::Max,
+            Some(merge) if !self.is_by_rule => merge,
+            _ => self.merge,
+        }
+    }
+
+    /// How several series merge, where one number is wanted for all.
+    pub fn merge_of_series(self, nature: Nature) -> Merge {
+        nature.merge.map_or(Merge::Sum, |own| self.by_rule().unwrap_or(own))
+    }
+
+    pub fn by_rule(self) -> Option<Merge> {
+        self.is_by_rule.then_some(self.merge)
     }
 }
 
@@ -202,6 +217,11 @@ impl Config {
         self.first_policy(&[name, added], Merge::Sum)
     }
 
+    /// The `merge` of the rule for that metric.
+    pub fn merge_by_rule(&self, metric: &str) -> Option<Merge> {
+        self.first_policy(&[metric], Merge::Sum).by_rule()
+    }
+
     /// The pattern of each rule, in order.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().flatten().map(|rule| rule.metric.as_str())
@@ -220,23 +240,6 @@ impl Config {
             is_by_rule: rule.is_some_and(|rule| rule.merge.is_some()),
         }
     }
-}
-
-fn matches_any<'a>(patterns: &[String], mut names: impl Iterator<Item = &'a str>) -> bool {
-    names.any(|name| patterns.iter().any(|pattern| matches_pattern(pattern, name)))
-}
-
-/// `*` stands for any run of characters. Case is ignored, since clients lower-case some names.
-pub fn matches_pattern(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (pattern.to_ascii_lowercase(), name.to_ascii_lowercase());
-    let mut pieces = pattern.split('*');
-    let Some(mut rest) = name.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
-    let Some(last) = pieces.next_back() else { return rest.is_empty() };
-    for piece in pieces {
-        let Some((_, after)) = rest.split_once(piece) else { return false };
-        rest = after;
-    }
-    rest.ends_with(last)
 }
 
 /// Reads one of a few words, in any letter case. It fails inside the visitor, where the parser
@@ -305,7 +308,6 @@ fn node_collisions<'de, D: Deserializer<'de>>(input: D) -> Result<NameCollisions
 mod tests {
     use super::*;
     use crate::model::query::Pick;
-    use proptest::prelude::*;
 
     const CONFIG: &str = "apiVersion: fleet-metrics/v1
 rules:
@@ -368,27 +370,6 @@ namesakes:
         ] {
             let error = Config::parse(CONFIG.replace(from, to).as_bytes()).unwrap_err().to_string();
             assert!(error.contains(line) && error.contains(cause), "{error}");
-        }
-    }
-
-    fn matches_by_backtracking(pattern: &[u8], name: &[u8]) -> bool {
-        match pattern.split_first() {
-            None => name.is_empty(),
-            Some((b'*', rest)) => {
-                (0..=name.len()).any(|skip| matches_by_backtracking(rest, &name[skip..]))
-            }
-            Some((byte, rest)) => {
-                name.first() == Some(byte) && matches_by_backtracking(rest, &name[1..])
-            }
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::model::seeded())]
-
-        #[test]
-        fn patterns_agree_with_backtracking(pattern in "[ab*]{0,5}", name in "[ab]{0,5}") {
-            prop_assert_eq!(matches_pattern(&pattern, &name), matches_by_backtracking(pattern.as_bytes(), name.as_bytes()));
         }
     }
 }

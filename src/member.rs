@@ -141,7 +141,7 @@ impl Member {
                 Asked::Known(Outcome::Unserved(cache.recall(keys, arrived)))
             }
             Some(Ok(Some(source))) => {
-                match cache.look_up(keys, census, source.can_batch(), arrived) {
+                match cache.look_up(keys, census, source.can_batch(keys.query()), arrived) {
                     Ok(outcome) => Asked::Known(outcome),
                     Err(miss) => Asked::Pending(Box::pin(miss.wait(deadline))),
                 }

@@ -7,6 +7,7 @@ pub mod field_selector;
 pub mod labels;
 pub mod name;
 pub mod objects;
+pub mod pattern;
 pub mod pod;
 mod pod_json;
 pub mod protobuf;

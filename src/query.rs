@@ -177,10 +177,7 @@ impl Fleet {
             (_, Pick::Named(_)) => Shape::One,
             _ => Shape::List,
         };
-        let merge = |decision: &Decision| {
-            let first = decision.views().find_map(|(_, it)| it.samples.readings.custom.first());
-            policy.merge_for(first.is_some_and(|it| it.context.is_mean)).name()
-        };
+        let merge = |decision: &Decision| policy.merge_for(decision.nature).name();
         let decision: Decision =
             self.decide(asked, (shape, Wanted::Samples), Some(policy), merge).await?;
         let items: Vec<CustomValue> = match shape {
@@ -195,22 +192,28 @@ impl Fleet {
     }
 
     pub async fn external_values(&self, asked: &FleetQuery) -> Answered<Vec<ExternalValue>> {
+        Ok(self.external(asked).await?.map(|(items, _)| items))
+    }
+
+    /// Adds the merged series into one value, as an autoscaler does with an External metric, unless
+    /// they are known to be such as cannot be added.
+    pub async fn external_sum(&self, asked: &FleetQuery) -> Answered<Reading> {
+        let Answer { value: (series, merge), warnings } = self.external(asked).await?;
+        let (first, others) = series.split_first().ok_or(QueryError::NotFound(Vec::new()))?;
+        let value: Reading = merge.apply(first.reading, others.iter().map(|it| it.reading))?;
+        Ok(Answer { value, warnings })
+    }
+
+    /// The merged series, and how they would become one.
+    async fn external(&self, asked: &FleetQuery) -> Answered<(Vec<ExternalValue>, Merge)> {
         let config: Arc<Config> = self.clusters.config();
         let policy: Policy<'_> = config.policy(&asked.query);
         let plan = (Shape::Value(self.terms(policy)), Wanted::Samples);
-        let decision: Decision =
-            self.decide(asked, plan, Some(policy), |_| policy.merge.name()).await?;
+        let merge = |decision: &Decision| policy.merge_for(decision.nature).name();
+        let decision: Decision = self.decide(asked, plan, Some(policy), merge).await?;
         let items: Vec<ExternalValue> = values::external_items(&asked.query, &decision, policy);
-        let count: usize = items.len();
-        decision.answer(items, count)
-    }
-
-    /// Adds the merged series into one value, as an autoscaler does with an External metric.
-    pub async fn external_sum(&self, asked: &FleetQuery) -> Answered<Reading> {
-        let Answer { value: series, warnings } = self.external_values(asked).await?;
-        let (first, others) = series.split_first().ok_or(QueryError::NotFound(Vec::new()))?;
-        let value: Reading = Merge::Sum.apply(first.reading, others.iter().map(|it| it.reading))?;
-        Ok(Answer { value, warnings })
+        let (count, merge): (usize, Merge) = (items.len(), policy.merge_of_series(decision.nature));
+        decision.answer((items, merge), count)
     }
 
     /// `asked` is the query for the pod metric that is added up.

@@ -2,6 +2,7 @@
 //! answers one query for one member.
 
 pub mod api;
+mod chain;
 mod choice;
 mod connection;
 pub mod prometheus;

@@ -4,7 +4,10 @@
 use fleet_metrics::source::api::decode::{usage::UsageDecoder, values};
 use fleet_metrics::checkpoint::format::Snapshot;
 use fleet_metrics::agent::allowlist::Allowlist;
-use fleet_metrics::source::prometheus::{reply, rules::Rules, template::Template};
+use fleet_metrics::source::prometheus::analysis::{parse, selectors};
+use fleet_metrics::source::prometheus::promql::{Matchers, outside_strings};
+use fleet_metrics::source::prometheus::template::{Arguments, Template};
+use fleet_metrics::source::prometheus::{reply, rewrite::for_member, rules::Rules};
 use fleet_metrics::source::scrape::{endpoint::redirected, families::Families, kubelet::KubeletSample};
 use fleet_metrics::model::duration::GoDuration;
 use fleet_metrics::model::field_selector::FieldSelector;
@@ -57,14 +60,27 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 after.names().for_each(|name| _ = after.value(name, &Selector::default(), Some((&before, 1.0))));
             }
         }
-        11 => drop(KubeletSample::read(text).map(|sample| sample.usage("", "").is_some())),
+        11 => drop(KubeletSample::read(text).map(|sample| sample.usage("", "", |_| true).is_some())),
         12 | 13 => {
             let (mut body, version): (Vec<u8>, &str) = (Vec::new(), ["a/v1beta1", "a/v1beta2"][usize::from(choice % 2)]);
             body.envelope_head(version, "MetricValueList", bytes.len());
             drop(values::custom_protobuf(&[&body, bytes].concat()));
         }
         14 => drop((reply::vector(bytes, Some("cluster"), "namespace"), reply::shapes(bytes, None))),
-        15 => drop(Template::parse(text)),
+        15 => {
+            // A template and a selector, split at a form feed. Only the selector has a Q.
+            let (template, selector) = text.split_once('\x0c').unwrap_or((text, "k=Q"));
+            let (Ok(parsed), Ok(selector)) = (Template::parse(template), selector.parse::<Selector>()) else { return };
+            let Ok(Some(matchers)) = Matchers::of(&selector, |_| true) else { return };
+            parsed.sharing(&["pod"], &["pod"], Some("cluster"));
+            let rendered = parsed.render(&Arguments { series: "a.b", matchers: &matchers, group_by: &["pod"] });
+            let is_traceable: bool = !template.contains(['Q', '%']) && selector.tests().all(|(key, _)| !key.contains('Q'));
+            assert!(!is_traceable || !outside_strings(&rendered.unwrap_or_default()).contains('Q'));
+        }
+        23 => for_member(text, "cluster", "a\"}").into_iter().filter_map(|it| parse(&it)).for_each(|query| {
+            let limited = selectors(&query).into_iter().filter(|it| it.matchers.find_matchers("cluster").iter().any(|it| it.value == "a\"}"));
+            assert_eq!(limited.count(), selectors(&parse(text).unwrap()).len());
+        }),
         16 => drop(Rules::of_adapter(bytes)),
         17 => {
             let proxy: &str = "/api/v1/namespaces/n/pods/p:80/proxy";

@@ -16,6 +16,9 @@ affinity: {}
 # Each is {name: SECRET}.
 imagePullSecrets: []
 podAnnotations: {}
+podLabels: {}
+# Of the server, for a cloud's workload identity.
+serviceAccountAnnotations: {}
 priorityClassName: ""
 
 # More flags for the server or the agent, and files that they can name as files/NAME.

@@ -13,7 +13,7 @@ use super::last_known::{LIFETIME, LastKnown, MemberPart, ObjectKind, PodRecord, 
 use crate::model::failure::Failure;
 use crate::model::labels::{Labels, is_label_value};
 use crate::model::quantity::Quantity;
-use crate::model::value::Reading;
+use crate::model::value::{Nature, Reading};
 
 pub const VERSION: u32 = 1;
 /// In base64 this is just under the 1 MiB of a ConfigMap.
@@ -47,6 +47,8 @@ struct StoredValue {
     pod_counts: BTreeMap<Arc<str>, u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     object: Option<ObjectKind>,
+    #[serde(default, skip_serializing_if = "Nature::is_plain")]
+    nature: Nature,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     unknown_since: BTreeMap<Arc<str>, i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,6 +73,7 @@ impl From<&LastKnown> for StoredValue {
             parts: last.parts.iter().map(part).collect(),
             pod_counts: last.pod_counts.iter().cloned().collect(),
             object: last.object.clone(),
+            nature: last.nature,
             unknown_since: last.unknown_since.iter().cloned().collect(),
             pods: last.pods.as_ref().map(|pods| StoredPods {
                 sums: pods
@@ -109,6 +112,7 @@ impl StoredValue {
             parts: self.parts.into_iter().map(part).collect::<Result<_, _>>()?,
             pod_counts: self.pod_counts.into_iter().collect(),
             object: self.object,
+            nature: self.nature,
             unknown_since: self.unknown_since.into_iter().map(|(it, at)| (it, time(at))).collect(),
             pods: self.pods.map(pods).transpose()?,
         })

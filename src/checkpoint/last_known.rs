@@ -9,7 +9,7 @@ use crate::model::labels::Labels;
 use crate::model::quantity::Quantity;
 use crate::model::query::{Pick, Query, Series};
 use crate::model::selector::ClusterFilter;
-use crate::model::value::Reading;
+use crate::model::value::{Nature, Reading};
 
 /// A value that nobody asks for leaves after this long.
 pub const LIFETIME: i64 = 3_600_000;
@@ -56,6 +56,7 @@ pub struct LastKnown {
     pub pod_counts: Vec<(Arc<str>, u32)>,
     /// Only for a custom metric.
     pub object: Option<ObjectKind>,
+    pub nature: Nature,
     pub unknown_since: Vec<(Arc<str>, i64)>,
     /// Only for a total.
     pub pods: Option<PodRecord>,
@@ -76,7 +77,6 @@ pub struct MemberPart {
 pub struct ObjectKind {
     pub kind: String,
     pub api_version: String,
-    pub is_mean: bool,
 }
 
 /// A total's latest answer, whole or not, as far as it came from members that could be read.

@@ -111,10 +111,7 @@ fn describe(member: &Member, route: Route, registry: &Registry) -> ClusterReport
         Some(format!("{}/{}", api.group(), member.sources.current(api)?.kind().name()))
     });
     let apis: Vec<String> = served.collect();
-    let source_problem = |api: Api| {
-        let source = member.sources.current(api)?;
-        source.problem().map(|cause| format!("{}: {cause}{}", source.kind().name(), cause.cure()))
-    };
+    let source_problem = |api: Api| member.sources.current(api)?.problem();
     let remark = Api::ALL.into_iter().find_map(|api| member.sources.current(api)?.remark());
     let original = || {
         registry

@@ -215,7 +215,8 @@ impl Cache {
             let mut slot = cell.slot();
             is_failing |= slot.is_failing(now);
             let idle: Duration = key.query.kind().map_or(SERIES_MEMORY, |_| DEMAND_MEMORY);
-            let is_denied = lookup::denial(&self.shared, &slot).is_some_and(|it| it.is_credible);
+            let is_denied =
+                lookup::denial(&self.shared, &key.query, &slot).is_some_and(|it| it.is_credible);
             // A query that has just found the cell has not left its mark on it yet.
             slot.expire(idle, is_denied, &context.settings)
                 || !demand.is_empty()

@@ -32,11 +32,19 @@ pub struct Offer {
 #[derive(Debug, Default)]
 pub struct MetricList {
     pub entries: Vec<Advertised>,
+    /// The hashes of their names in lower case, sorted.
+    names: Vec<u64>,
     /// A hash of the entries.
     pub digest: u64,
     /// When it was asked for; `None` if it has never been read.
     pub listed_at: Option<Instant>,
     _reservation: Reservation,
+}
+
+impl MetricList {
+    pub fn has(&self, name: &str) -> bool {
+        self.names.binary_search(&hash(name.to_ascii_lowercase())).is_ok()
+    }
 }
 
 /// A discovery entry, such as `pods/qps`.
@@ -174,7 +182,10 @@ async fn read_metrics(
     let entries = listed.into_iter().flatten().filter(|entry| entry.name.len() <= 512);
     let entries: Vec<Advertised> = entries.take(MAX_METRIC_NAMES).collect();
     let mut reservation: Reservation = client.context.quota.reserve(0);
-    reservation.grow(entries.iter().map(|entry| size_of_val(entry) + entry.name.len()).sum())?;
+    reservation
+        .grow(entries.iter().map(|entry| size_of_val(entry) + 8 + entry.name.len()).sum())?;
     let (digest, listed_at) = (hash(&entries), Some(asked_at));
-    Ok(MetricList { entries, digest, listed_at, _reservation: reservation })
+    let mut names: Vec<u64> = entries.iter().map(|it| hash(it.name.to_ascii_lowercase())).collect();
+    names.sort_unstable();
+    Ok(MetricList { entries, names, digest, listed_at, _reservation: reservation })
 }

@@ -1,6 +1,7 @@
 //! The interface between a member's caches and wherever its readings come from.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -41,11 +42,20 @@ pub trait Source: Send + Sync {
 
     fn kind(&self) -> SourceKind;
 
-    /// Whether it may be asked for more objects than a query wants.
-    fn can_batch(&self) -> bool;
+    /// Whether it may be asked for more objects than `query` wants.
+    fn can_batch(&self, query: &Query) -> bool;
 
-    /// Whether many queries share one request of its own. It then waits for the rate limiter itself, and
-    /// is not asked ahead of time.
+    /// Whether it is known to have the metric that `query` is about.
+    fn lists(&self, _query: &Query) -> bool {
+        false
+    }
+
+    /// For one that is made of several: the one that answers `query`, if that is known.
+    fn delegate(&self, _query: &Query) -> Option<Arc<dyn Source>> {
+        None
+    }
+
+    /// Whether many queries share one request of its own. It then waits for the rate limiter itself.
     fn shares_requests(&self) -> bool {
         false
     }
@@ -56,7 +66,7 @@ pub trait Source: Send + Sync {
     }
 
     /// What is wrong with it, if that is known without a query.
-    fn problem(&self) -> Option<Failure> {
+    fn problem(&self) -> Option<String> {
         None
     }
 
@@ -94,11 +104,13 @@ pub trait Source: Send + Sync {
 pub struct FetchProgress {
     silent_since: Mutex<Option<Instant>>,
     sent_at: Mutex<Instant>,
+    /// The longest that a request took which the readings come from.
+    took: Mutex<Duration>,
 }
 
 impl FetchProgress {
     pub(super) fn new(sent_at: Instant) -> Self {
-        Self { silent_since: Mutex::new(Some(sent_at)), sent_at: Mutex::new(sent_at) }
+        Self { silent_since: Some(sent_at).into(), sent_at: sent_at.into(), took: Mutex::default() }
     }
 
     /// A part of the reply has arrived.
@@ -111,10 +123,15 @@ impl FetchProgress {
         *self.silent_since.lock() = None;
     }
 
-    /// The readings come from an earlier request, and their age counts from then.
-    pub fn backdate(&self, time: Instant) {
-        let mut sent_at = self.sent_at.lock();
-        *sent_at = time.min(*sent_at);
+    /// The readings come from an earlier request, and their age counts from then. The next one
+    /// is likely to take as long as that `took`.
+    pub fn backdate(&self, time: Instant, took: Duration) {
+        let (mut sent_at, mut longest) = (self.sent_at.lock(), self.took.lock());
+        (*sent_at, *longest) = (time.min(*sent_at), took.max(*longest));
+    }
+
+    pub(super) fn took(&self) -> Duration {
+        *self.took.lock()
     }
 
     pub(super) fn silent_since(&self) -> Option<Instant> {
@@ -170,6 +187,11 @@ impl Sources {
 
     pub fn current(&self, api: Api) -> Option<Arc<dyn Source>> {
         self.get(api)?.ok()?
+    }
+
+    /// The source that answers `query`.
+    pub fn of(&self, query: &Query) -> Option<Arc<dyn Source>> {
+        self.current(query.api()).map(|source| source.delegate(query).unwrap_or(source))
     }
 
     pub async fn first_contact(&self) {

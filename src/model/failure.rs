@@ -35,6 +35,9 @@ pub enum Failure {
     /// This one query cannot be put to the source.
     #[error("cannot be asked: {0}")]
     Unaskable(String),
+    /// Prometheus answers, and the member's samples do not reach it.
+    #[error("{0}")]
+    NoSamples(String),
     #[error("the reading is not a number")]
     NotANumber,
     #[error("request budget used up")]

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
+use super::failure::Failure;
 use super::labels::Labels;
 use super::quantity::Quantity;
 use super::query::{Api, Pick, Query};
 use super::quota::Reservation;
 use super::usage::UsageSet;
-use super::value::{CustomValue, ExternalValue};
+use super::value::{CustomValue, ExternalValue, Nature};
 
 /// Of the three lists, only the one of the query's API is filled. A *row* is a position in it.
 #[derive(Debug, Default)]
@@ -18,8 +21,23 @@ pub struct Readings {
     pub custom: Vec<CustomValue>,
     pub external: Vec<ExternalValue>,
     pub missing: Vec<MissingSample>,
+    pub nature: Nature,
+    /// Whether it has the series but no value, as with the latency of no requests.
+    pub is_idle: bool,
+    /// Whether a value depends on which other objects were asked for, so that no narrower query can use it.
+    pub is_indivisible: bool,
+    pub interruption: Option<Box<Interruption>>,
+    /// A warning for every answer that uses them.
+    pub note: Option<&'static str>,
     /// Set by the cache. It lasts while any answer still uses the readings.
     pub reservation: Reservation,
+}
+
+/// The source answers, but the member's samples no longer reach it. The readings are from before.
+#[derive(Debug)]
+pub struct Interruption {
+    pub since: Instant,
+    pub cause: Failure,
 }
 
 /// An object whose reading is missing or old, while the rest of its member's are good.
@@ -54,6 +72,8 @@ impl MissingSample {
 impl Readings {
     pub fn is_empty(&self) -> bool {
         self.usage.count() + self.custom.len() + self.external.len() + self.missing.len() == 0
+            && !self.is_idle
+            && self.interruption.is_none()
     }
 
     /// Roughly the bytes held.

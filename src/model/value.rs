@@ -42,8 +42,6 @@ pub struct ValueContext {
     pub field_path: String,
     pub metric: String,
     pub selector: Option<SeriesSelector>,
-    /// A scraped histogram's mean, which must not be added up across members.
-    pub is_mean: bool,
 }
 
 impl ValueContext {
@@ -86,8 +84,25 @@ pub struct ExternalValue {
     pub reading: Reading,
 }
 
+/// What a source knows about combining its readings. By default they can be added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Nature {
+    /// Set for a mean, a ratio or a quantile: how they merge unless a rule says otherwise.
+    pub merge: Option<Merge>,
+    /// Whether each member gives the value of the whole fleet.
+    pub is_fleet_wide: bool,
+}
+
+impl Nature {
+    pub fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// How several readings of one thing become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Merge {
     Sum,
     Mean,

@@ -7,9 +7,10 @@ use tokio::time::Instant;
 
 use super::merge::measure::Measure;
 use crate::cluster::controller::Clusters;
-use crate::config::{Config, Policy, matches_pattern};
+use crate::config::{Config, Policy};
 use crate::member::Member;
 use crate::member::identity::hash;
+use crate::model::pattern::matches_pattern;
 use crate::model::pod::Resource;
 use crate::model::query::Kind;
 use crate::model::query::{Api, Pick, Query, Series};

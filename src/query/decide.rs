@@ -14,6 +14,7 @@ use super::steps::Verdict;
 use super::warnings;
 use crate::checkpoint::last_known::LastKnown;
 use crate::model::failure::Failure;
+use crate::model::value::Nature;
 
 #[derive(Clone, Copy)]
 pub enum Shape<'a> {
@@ -47,6 +48,14 @@ pub fn decide(shape: Shape<'_>, results: Results, last: Option<&LastKnown>) -> D
     let last: Option<&LastKnown> = renamed.as_ref().or(last);
     let members = members.into_iter().map(|(name, result)| judge(shape, name, result, last));
     let mut decision = Decision { members: members.collect(), ..Decision::default() };
+    let readings = || decision.views().map(|(_, view)| &view.samples.readings);
+    notes.extend(readings().find_map(|it| it.note).map(str::to_owned));
+    // The member that told how the values merge may be one that cannot be read now.
+    let is_whole: bool = decision.members.iter().all(|it| it.verdict != Verdict::Missing);
+    let recorded: Option<Nature> = last.filter(|_| !is_whole).map(|it| it.nature);
+    let nature: Option<Nature> =
+        readings().map(|it| it.nature).find(|it| !it.is_plain()).or(recorded);
+    decision.nature = nature.unwrap_or_default();
     let refusal: Option<Refusal> = shape.terms().and_then(|terms| {
         let total: Option<&Total> =
             if let Shape::Total(_, total) = shape { Some(total) } else { None };

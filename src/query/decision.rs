@@ -10,7 +10,7 @@ use crate::checkpoint::last_known::LastKnown;
 use crate::model::labels::Labels;
 use crate::model::quantity::Quantity;
 use crate::model::sum::Sum;
-use crate::model::value::Reading;
+use crate::model::value::{Nature, Reading};
 
 /// A merged number for each series.
 pub type Numbers = BTreeMap<Labels, Reading>;
@@ -26,6 +26,7 @@ pub struct Decision {
     pub if_empty: Option<QueryError>,
     /// Only for values and totals.
     pub numbers: Numbers,
+    pub nature: Nature,
     /// Whether those hold an estimate for a member or a pod that cannot be read.
     pub is_estimate: bool,
     /// What to remember for the next time.

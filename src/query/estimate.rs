@@ -101,20 +101,20 @@ impl Estimator<'_> {
         })
     }
 
-    /// The numbers, and the parts that stand in for the unknown members. Objects are estimated one
-    /// by one. External series are estimated together, since an autoscaler adds them up.
+    /// The numbers, and the parts that stand in for the unknown members. Objects and ratios are estimated
+    /// one by one. Other external series are estimated together, since an autoscaler adds them up.
     pub fn run(
         &self,
-        is_of_objects: bool,
+        is_one_by_one: bool,
         members: &[MemberDecision],
     ) -> Result<(Numbers, Vec<MemberPart>), QuantityError> {
         let before = || self.read_before.iter().chain(&self.lost).copied();
         let all_series: BTreeSet<&Labels> = before().map(|part| &part.series).collect();
         // External series that no two members share are added up, whatever the merge.
         let is_sum: bool =
-            self.merge == Merge::Sum || !is_of_objects && all_series.len() == before().count();
+            self.merge == Merge::Sum || !is_one_by_one && all_series.len() == before().count();
         let mut estimates: Vec<MemberPart> = Vec::new();
-        match (is_sum, is_of_objects) {
+        match (is_sum, is_one_by_one) {
             (true, true) => {
                 for object in all_series {
                     estimates.extend(self.grow(|part| part.series == *object, members)?);

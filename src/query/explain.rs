@@ -58,7 +58,7 @@ fn row(member: &MemberDecision, query: &Query, registry: &Registry) -> MemberRow
     };
     let was_asked: bool =
         member.is_troubled || member.reason.as_ref().is_none_or(Reason::is_an_answer);
-    let source = registry.member(&member.name).and_then(|it| it.sources.current(query.api()));
+    let source = registry.member(&member.name).and_then(|it| it.sources.of(query));
     let sum: Option<Sum> = member.sum.or_else(|| Some(sum_of(query, samples?)));
     let since = member.unknown_since.and_then(|since| Timestamp::from_millisecond(since).ok());
     MemberRow {

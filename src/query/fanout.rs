@@ -17,12 +17,14 @@ use crate::cluster::controller::Clusters;
 use crate::cluster::registry::{Lapse, Listed, Registry, Stopped};
 use crate::config::Policy;
 use crate::member::cache::Keys;
+use crate::member::context::Settings;
 use crate::member::index::{Census, Coverage};
 use crate::member::outcome::{Earlier, Outcome, Samples};
 use crate::member::{Asked, Member};
 use crate::model::failure::Failure;
 use crate::model::pod::{PodDetails, Stage};
 use crate::model::query::{Kind, Pick, Query};
+use crate::model::value::Merge;
 
 /// Whole pods are large, so only this many members send theirs at once.
 const CONCURRENT_LISTS: usize = 8;
@@ -198,6 +200,7 @@ impl FanOut<'_> {
         let recorded =
             || self.clusters.checkpoint.had_pods_in(member.name(), home.unwrap_or_default());
         let is_reached: bool = member.sources.is_reached();
+        let Settings { max_stale, max_hold, .. } = self.clusters.settings;
         Circumstances {
             is_list: query.kind().is_some(),
             has_objects: match query.kind() {
@@ -209,7 +212,12 @@ impl FanOut<'_> {
             was_read: !is_reached && recorded().is_some(),
             has_route: is_reached || !self.registry.unrouted.contains(member.name()),
             group: query.api().group(),
-            max_stale: self.clusters.settings.max_stale,
+            max_stale,
+            max_interruption: match self.policy.is_some_and(|it| it.allows_partial) {
+                true => max_stale,
+                false => max_hold.map_or(Duration::MAX, |hold| hold.max(max_stale)),
+            },
+            skips_nan: self.policy.and_then(Policy::by_rule).is_some_and(|it| it != Merge::Sum),
             now: Instant::now(),
         }
     }

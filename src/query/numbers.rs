@@ -127,7 +127,7 @@ impl Merging<'_> {
         let object: Option<ObjectKind> = object.or_else(|| self.last?.object.clone());
         let merge: Merge = match self.total {
             Some(_) => Merge::Sum,
-            None => self.terms.policy.merge_for(object.as_ref().is_some_and(|it| it.is_mean)),
+            None => self.terms.policy.merge_for(decision.nature),
         };
         let estimates: Vec<MemberPart> = match is_whole {
             true => merge_parts(merge, &read)
@@ -161,6 +161,7 @@ impl Merging<'_> {
                 parts: read,
                 pod_counts,
                 object,
+                nature: decision.nature,
                 unknown_since,
                 pods,
             });
@@ -338,13 +339,13 @@ impl Merging<'_> {
         };
         let has_parts: bool =
             !self.has_unread && unknown.iter().all(|it| last.has_part_of(&it.name));
-        if policy.is_shared_source() && has_parts && estimator.is_read_elsewhere() {
+        if policy.is_shared_source(decision.nature) && has_parts && estimator.is_read_elsewhere() {
             decision.numbers = merge_parts(merge, read)?;
             return Ok(Vec::new());
         }
         limit.map_or(Ok(()), |setting| Err(Refusal::TooLong(setting)))?;
         let (numbers, mut estimates): (Numbers, Vec<MemberPart>) =
-            estimator.run(is_of_objects, &decision.members)?;
+            estimator.run(is_of_objects || decision.nature.merge.is_some(), &decision.members)?;
         if numbers.is_empty() {
             return Err(never_known());
         }

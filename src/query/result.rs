@@ -9,6 +9,7 @@ use crate::member::details::{CoreObject, Sizes};
 use crate::member::outcome::{Denial, Earlier, Outcome, Samples};
 use crate::model::failure::Failure;
 use crate::model::pod::PodDetails;
+use crate::model::readings::Interruption;
 
 #[derive(Debug)]
 pub enum MemberResult {
@@ -133,15 +134,22 @@ pub struct Circumstances {
     pub has_route: bool,
     pub group: &'static str,
     pub max_stale: Duration,
+    /// How long a number may rest on the readings from before an interruption.
+    pub max_interruption: Duration,
+    /// Whether a NaN is just no reading, as it is to a maximum, a minimum or a mean.
+    pub skips_nan: bool,
     pub now: Instant,
 }
 
 impl Circumstances {
     pub fn result_of(self, outcome: Outcome) -> MemberResult {
-        use MemberResult::{Absent, Fresh, Stale, Unknown};
+        use MemberResult::{Absent, Stale, Unknown};
         let has_objects: bool = self.has_objects == Some(true);
         match outcome {
-            Outcome::Fresh(samples) => Fresh(samples.into()),
+            Outcome::Fresh(samples) => self.result_of_samples(samples),
+            Outcome::Failed(Failure::NotANumber, _) if self.skips_nan && !self.is_list => {
+                Absent(Reason::NoSeries { is_trusted: true })
+            }
             Outcome::NoSeries(Earlier { last, denial }) => {
                 let is_credible: bool = denial.is_none_or(|denial| denial.is_credible);
                 let is_trusted: bool = is_credible || self.has_objects == Some(false);
@@ -175,6 +183,19 @@ impl Circumstances {
         }
     }
 
+    fn result_of_samples(self, samples: Samples) -> MemberResult {
+        let Some(Interruption { since, cause }) = samples.readings.interruption.as_deref() else {
+            return MemberResult::Fresh(samples.into());
+        };
+        let (sent_at, reason) = (*since, Reason::Failed(cause.clone()));
+        let limit: Duration = if self.is_list { self.max_stale } else { self.max_interruption };
+        match has_any(&samples) || self.has_objects == Some(true) {
+            false => MemberResult::Absent(reason),
+            true if self.now - sent_at >= limit => MemberResult::Unknown(reason),
+            true => MemberResult::Stale(Samples { sent_at, ..samples }.into(), reason),
+        }
+    }
+
     /// The pods settle whether a member has a part, which its metrics alone can only suggest.
     /// Without an `outcome`, they are all that is asked for.
     pub fn result_with_pods(
@@ -193,7 +214,9 @@ impl Circumstances {
             Ok(pods) => pods,
         };
         let outcome: Outcome = outcome.unwrap_or_else(|| Outcome::Fresh(Samples::none()));
-        match (Self { has_objects: Some(true), ..self }).result_of(outcome) {
+        match (Self { has_objects: Some(true), is_list: false, skips_nan: false, ..self })
+            .result_of(outcome)
+        {
             Fresh(view) => Fresh(View { pods, ..view }),
             Stale(view, reason) => Stale(View { pods, ..view }, reason),
             Absent(Reason::Failed(failure)) | Unknown(Reason::Failed(failure)) => {
@@ -227,6 +250,7 @@ fn has_any(samples: &Samples) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::readings::Readings;
 
     #[test]
     fn each_row_of_the_table() {
@@ -262,6 +286,11 @@ mod tests {
             ("fails", None, Some((61, true)), pods, "", "Unknown"),
             ("fails", Some(99), Some((59, false)), pods, "", "Unknown"),
             ("NaN", None, Some((9, true)), no_pods, "", "Unknown"),
+            ("NaN", Some(9), None, pods, "maximum", "Absent(NoSeries { is_trusted: true"),
+            ("interrupted", Some(599), None, no_pods, "", "Stale"),
+            ("interrupted", Some(601), None, no_pods, "", "Unknown"),
+            ("interrupted", Some(59), None, pods, "list", "Stale"),
+            ("interrupted", Some(61), None, pods, "list", "Unknown"),
             ("unreached", None, None, no_pods, "", "Unknown(Failed"),
             ("unreached", None, None, no_pods, "was read", "Absent(Failed"),
             ("unreached", None, None, pods, "was read", "Unknown(Failed"),
@@ -274,6 +303,13 @@ mod tests {
             let earlier = Earlier { last: gave.map(samples), denial };
             let outcome = match outcome {
                 "fresh" => Outcome::Fresh(samples(1)),
+                "interrupted" => {
+                    let since = ago(gave.unwrap());
+                    let interruption =
+                        Some(Box::new(Interruption { since, cause: Failure::Timeout }));
+                    let readings = Arc::new(Readings { interruption, ..Default::default() });
+                    Outcome::Fresh(Samples { readings, ..samples(1) })
+                }
                 "unserved" => Outcome::Unserved(earlier),
                 "denies" => Outcome::NoSeries(earlier),
                 "fails" => Outcome::Failed(Failure::Timeout, earlier),
@@ -287,6 +323,8 @@ mod tests {
                 has_route: traits != "no route",
                 group: "",
                 max_stale: Duration::from_secs(60),
+                max_interruption: Duration::from_secs(600),
+                skips_nan: traits == "maximum",
                 now,
             };
             let result = circumstances.result_of(outcome);

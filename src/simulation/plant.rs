@@ -263,7 +263,7 @@ impl Source for (Arc<Mutex<Plant>>, usize) {
         SourceKind::Api("v1")
     }
 
-    fn can_batch(&self) -> bool {
+    fn can_batch(&self, _: &Query) -> bool {
         false
     }
 }

@@ -28,7 +28,7 @@ pub struct MetricsApi {
     pub offer: Offer,
     pub doubted: Arc<Notify>,
     pub bypass: Arc<Bypass>,
-    /// Used if the member's API turns out to be a fleet-metrics.
+    /// For `metrics.k8s.io`: used if the member's API turns out to be a fleet-metrics.
     pub stand_in: Option<Arc<dyn Source>>,
 }
 
@@ -59,13 +59,22 @@ impl Source for MetricsApi {
         SourceKind::Api(self.offer.version)
     }
 
-    fn can_batch(&self) -> bool {
+    fn can_batch(&self, _: &Query) -> bool {
         true
+    }
+
+    fn lists(&self, query: &Query) -> bool {
+        match &query.series {
+            Series::Usage(_) => true,
+            Series::Custom { resource, metric, .. } => {
+                self.offer.metrics.has(&format!("{resource}/{metric}"))
+            }
+            Series::External { metric } => self.offer.metrics.has(metric),
+        }
     }
 
     fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
         self.offer.metrics.entries.iter().for_each(|entry| visit(&entry.name, entry.namespaced));
-        self.stand_in.iter().for_each(|source| source.visit_metrics(visit));
     }
 
     fn has_listed(&self) -> bool {
@@ -80,7 +89,6 @@ impl Source for MetricsApi {
 
     fn metrics_digest(&self) -> u64 {
         self.offer.metrics.digest
-            ^ self.stand_in.as_ref().map_or(0, |source| source.metrics_digest())
     }
 
     fn has_offered_metrics_since(&self, time: Instant) -> bool {

@@ -1,4 +1,4 @@
-//! The one place where a member's source for each API is picked.
+//! The one place where a member's sources for each API are put in order.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 
 use super::api::MetricsApi;
 use super::api::bypass::{Bypass, MetricsServer};
-use super::prometheus::{Prometheus, Setup};
+use super::chain::Chain;
+use super::prometheus::{MergeRules, Prometheus, Setup};
 use super::scrape::{ScrapeSettings, Scraping};
 use crate::member::Member;
 use crate::member::discovery::{Offer, Offers};
@@ -17,6 +18,7 @@ use crate::source::connection::Connection;
 /// What the sources of every member are set up with.
 pub struct SourceOptions {
     pub scrape: ScrapeSettings,
+    pub merge_rules: MergeRules,
     /// `None` without a control plane.
     pub metrics_server: Option<Arc<MetricsServer>>,
 }
@@ -27,6 +29,7 @@ pub struct Candidates {
     member: Arc<Member>,
     pub bypass: Arc<Bypass>,
     scraping: Scraping,
+    merge_rules: MergeRules,
     known: Mutex<Offered>,
 }
 
@@ -48,6 +51,7 @@ impl Candidates {
             member: member.clone(),
             bypass: Arc::new(Bypass::new(connection.clone(), options.metrics_server.clone())),
             scraping: Scraping::new(connection, member, &options.scrape),
+            merge_rules: options.merge_rules.clone(),
             known: Mutex::default(),
         }
     }
@@ -62,9 +66,11 @@ impl Candidates {
     pub fn set_prometheus(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
         let mut known = self.known.lock();
         if known.prometheus.as_ref().map(|it| Arc::as_ptr(&it.setup)) != setup.map(Arc::as_ptr) {
-            let indexes = self.member.indexes.clone();
-            known.prometheus =
-                setup.map(|setup| Prometheus::new(setup, &self.connection, indexes, names));
+            let previous: Option<Arc<Prometheus>> = known.prometheus.take();
+            known.prometheus = setup.map(|setup| {
+                let lister = setup.lister(&self.connection, previous.as_deref());
+                Prometheus::new(setup, lister, &self.member, &names, self.merge_rules.clone())
+            });
             self.choose(&known);
             self.member.retry_now();
         }
@@ -73,7 +79,7 @@ impl Candidates {
     /// A member's own API comes first, then Prometheus, then scraping.
     fn choose(&self, Offered { offers, prometheus }: &Offered) {
         let Some(offers) = offers else {
-            let store = prometheus.as_ref().filter(|it| it.setup.is_store());
+            let store = prometheus.as_ref().filter(|it| it.setup.is_direct());
             return self
                 .member
                 .sources
@@ -82,17 +88,23 @@ impl Candidates {
         self.member.sources.choose_routeless(Choice::default());
         self.member.sources.choose(Api::ALL.map(|api| {
             let offer: Option<Offer> = offers[api as usize].clone();
-            let prometheus = prometheus.as_ref().and_then(|it| it.source(api, offer.is_none()));
-            let stand_in: Option<Arc<dyn Source>> =
-                prometheus.or_else(|| self.scraping.source(api));
-            let Some(offer) = offer else { return stand_in };
-            Some(Arc::new(MetricsApi {
-                connection: self.connection.clone(),
-                doubted: self.member.sources.doubted.clone(),
-                bypass: self.bypass.clone(),
-                offer,
-                stand_in,
-            }))
+            let is_in_use: bool = offer.is_none() || api != Api::Resource;
+            let prometheus = prometheus.as_ref().and_then(|it| it.source(api, is_in_use));
+            let scraping: Option<Arc<dyn Source>> = self.scraping.source(api);
+            let own = |offer: Offer, stand_in: Option<Arc<dyn Source>>| -> Arc<dyn Source> {
+                Arc::new(MetricsApi {
+                    connection: self.connection.clone(),
+                    doubted: self.member.sources.doubted.clone(),
+                    bypass: self.bypass.clone(),
+                    offer,
+                    stand_in,
+                })
+            };
+            match (api, offer) {
+                (Api::Resource, None) => prometheus.or(scraping),
+                (Api::Resource, Some(offer)) => Some(own(offer, prometheus.or(scraping))),
+                (_, offer) => Chain::of([offer.map(|it| own(it, None)), prometheus, scraping]),
+            }
         }));
     }
 }

@@ -1,11 +1,19 @@
 //! The source for a member whose metrics are in a Prometheus: its own, or a store that many share.
 
+pub mod analysis;
 mod catalog;
+mod declaration;
+mod endpoint;
+mod items;
+mod lister;
 mod liveness;
+mod login;
+mod losses;
 mod objects;
-mod promql;
+pub mod promql;
 pub mod reply;
 mod resources;
+pub mod rewrite;
 pub mod rules;
 mod server;
 mod setup;
@@ -15,39 +23,59 @@ mod values;
 mod view;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::member::index::Indexes;
+use crate::member::Member;
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
-use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
-use crate::source::connection::Connection;
-use catalog::Lister;
+use crate::model::value::Merge;
+pub use declaration::Declaration;
+use lister::{LastListing, Lister};
 use objects::ObjectPicker;
-pub use setup::{Declaration, Setup};
+pub use setup::Setup;
+use values::MetricQuery;
 use view::MemberView;
+
+/// Only a query shows that a member's samples arrive again, so an older finding is not reported.
+const STOPPAGE_MEMORY: Duration = Duration::from_secs(60);
+
+/// Gives the `merge` that the config file sets for a metric.
+pub type MergeRules = Arc<dyn Fn(&str) -> Option<Merge> + Send + Sync>;
 
 /// One member's use of one entry of the config file.
 pub struct Prometheus {
     pub setup: Arc<Setup>,
     view: MemberView,
+    merge_rules: MergeRules,
 }
 
 struct ApiSource(Arc<Prometheus>, Api);
 
 impl Prometheus {
+    /// The member goes by `names`.
     pub fn new(
         setup: &Arc<Setup>,
-        connection: &Arc<Connection>,
-        indexes: Arc<Indexes>,
-        names: Vec<String>,
+        lister: Arc<Lister>,
+        member: &Member,
+        names: &[String],
+        merge_rules: MergeRules,
     ) -> Arc<Self> {
-        let lister: Arc<Lister> = setup.lister(connection);
-        let names: Vec<String> = if setup.is_store() { names } else { vec![String::new()] };
-        let objects = ObjectPicker { api: connection.api(), indexes };
-        Arc::new(Self { setup: setup.clone(), view: MemberView { lister, names, objects } })
+        let objects = ObjectPicker {
+            api: member.api.clone(),
+            indexes: member.indexes.clone(),
+            pods: member.pod_stores.clone(),
+        };
+        let view = MemberView {
+            lister,
+            names: setup.cluster_names(names),
+            objects,
+            stoppage: Mutex::default(),
+        };
+        Arc::new(Self { setup: setup.clone(), view, merge_rules })
     }
 
     /// `None` if no rule or query is for that API. Its names are listed once it `is_in_use`.
@@ -68,13 +96,15 @@ impl Source for ApiSource {
         query: &'a Query,
         progress: &'a FetchProgress,
     ) -> BoxFuture<'a, Fetched> {
-        let view: &MemberView = &self.0.view;
+        let Prometheus { view, merge_rules, .. } = &*self.0;
         Box::pin(async move {
             view.lister.start();
-            let fetched: Fetched = match self.1 {
-                Api::Resource => usage::fetch(view, query, progress).await,
-                Api::Custom => values::custom(view, query, progress).await,
-                Api::External => values::external(view, query, progress).await,
+            let fetched: Fetched = match MetricQuery::new(view, query) {
+                Some(asked) => Box::pin(asked.fetch(merge_rules, progress)).await,
+                None if self.1 == Api::Resource => {
+                    Box::pin(usage::fetch(view, query, progress)).await
+                }
+                None => Ok(None),
             };
             if fetched.as_ref().is_ok_and(|found| found.as_ref().is_none_or(|it| it.is_empty())) {
                 view.lister.doubt();
@@ -87,24 +117,46 @@ impl Source for ApiSource {
         SourceKind::Prometheus
     }
 
-    fn can_batch(&self) -> bool {
-        true
+    fn can_batch(&self, query: &Query) -> bool {
+        match self.1 {
+            _ if query.kind().is_none() => false,
+            Api::Resource => usage::can_batch(&self.0.view, query),
+            _ => MetricQuery::new(&self.0.view, query).is_some_and(|it| it.can_batch()),
+        }
+    }
+
+    fn lists(&self, query: &Query) -> bool {
+        MetricQuery::new(&self.0.view, query).is_some_and(|it| it.is_listed())
     }
 
     fn shares_requests(&self) -> bool {
         true
     }
 
-    fn problem(&self) -> Option<Failure> {
-        self.0.view.lister.problem()
+    fn problem(&self) -> Option<String> {
+        let MemberView { lister, stoppage, .. } = &self.0.view;
+        let stoppage = stoppage.lock().clone().filter(|(_, at)| at.elapsed() < STOPPAGE_MEMORY);
+        let (place, cause) = lister
+            .listed
+            .borrow()
+            .problem
+            .clone()
+            .or(stoppage.map(|(cause, _)| (String::new(), cause)))?;
+        let cure: &str = if self.0.setup.is_direct() { "" } else { cause.cure() };
+        Some(format!("prometheus: {place}{cause}{cure}"))
     }
 
     fn remark(&self) -> Option<String> {
-        let MemberView { lister, names, .. } = &self.0.view;
-        let (label, _) = lister.server.cluster_label.as_ref().zip(lister.catalog())?;
-        let liveness = lister.server.liveness.lock();
-        let is_unknown: bool = names.iter().all(|name| liveness.last_sign(name).is_none());
-        is_unknown.then(|| format!("the store shows no series whose label {label} is its name"))
+        let view: &MemberView = &self.0.view;
+        let LastListing { catalog, scrapes, .. } = &*view.lister.listed.borrow();
+        let (catalog, scrapes) = catalog.as_ref().zip(scrapes.as_ref())?;
+        match view.names.iter().any(|name| scrapes.has(name)) {
+            true => catalog.dropped.as_ref().map(|it| format!("the series {it} has a name that cannot be served")),
+            false if view.names.iter().any(|name| view.is_shown(name)) => {
+                Some("Prometheus has no series `up` for it, so a rate fades unnoticed if its samples stop".to_owned())
+            }
+            false => Some(view.unknown_name().to_string()),
+        }
     }
 
     fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
@@ -117,7 +169,7 @@ impl Source for ApiSource {
     }
 
     fn has_offered_metrics_since(&self, time: Instant) -> bool {
-        let MemberView { lister, names, .. } = &self.0.view;
-        lister.has_sign_since(names, time)
+        let view: &MemberView = &self.0.view;
+        view.names.iter().any(|name| view.server().last_shown(name) >= Some(time))
     }
 }

@@ -147,6 +147,18 @@ async fn the_chart_takes_an_operators_values_and_refuses_misspelt_ones() {
             .map(|it| json!([it["metadata"]["labels"], it["spec"]["endpoints"][0]["port"]]));
         assert_eq!(monitor, (part == "all").then(|| json!([{"h": "i"}, "metrics"])));
     }
+    for part in
+        ["all", "host,controlPlane.server=x,controlPlane.token=YQ==,controlPlane.caBundle=YQ=="]
+    {
+        let values = format!("part={part},serviceAccountAnnotations.role=r,podLabels.use=it");
+        let all = objects(tool("helm"), &format!("template charts/fleet-metrics --set {values}"));
+        let at = |kind: &str, path: &str| {
+            all.iter().find(|it| it["kind"] == kind).unwrap().pointer(path).unwrap()
+        };
+        assert_eq!(at("ServiceAccount", "/metadata/annotations/role"), "r");
+        assert_eq!(at("Deployment", "/spec/template/spec/serviceAccountName"), "fleet-metrics");
+        assert_eq!(at("Deployment", "/spec/template/metadata/labels/use"), "it");
+    }
     for (value, cause) in
         [("replica=2", "replica"), ("inventory={karmda}", "inventory"), ("part=host", "is needed")]
     {

@@ -14,6 +14,7 @@
   {{- $_ := set $container "image" $values.image }}
   {{- $_ = set $container "resources" ($values.resources | default $container.resources) }}
   {{- with $values.podAnnotations }}{{ $_ = set $template.metadata "annotations" . }}{{ end }}
+  {{- $_ = merge $template.metadata.labels $values.podLabels }}
   {{- range $key := list "tolerations" "nodeSelector" "affinity" "imagePullSecrets" "priorityClassName" }}
     {{- with get $values $key }}{{ $_ = set $template.spec $key . }}{{ end }}
   {{- end }}

@@ -51,6 +51,10 @@
 ---
 {{ toYaml (dict "apiVersion" "v1" "kind" "Secret" "stringData" $files "metadata" (dict "name" "fleet-metrics-files" "namespace" $namespace)) }}
 {{- end }}
+{{- if and (eq $part "host") .Values.serviceAccountAnnotations }}
+---
+{{ toYaml (dict "apiVersion" "v1" "kind" "ServiceAccount" "metadata" (dict "name" "fleet-metrics" "namespace" $namespace "annotations" .Values.serviceAccountAnnotations)) }}
+{{- end }}
 {{- if and $hasPods .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -76,7 +80,12 @@ spec:
     {{- $_ := set $object.spec "replicas" (int $.Values.replicas) }}
     {{- $_ = set $container "args" (concat (without $container.args "--inventory=karmada" "--checkpoint-namespace=fleet-metrics") $args $.Values.args) }}
     {{- $_ = set (first $pod.volumes).secret "optional" (empty $tls) }}
-    {{- if eq $part "host" }}{{ $_ = set (set $pod "serviceAccountName" "default") "automountServiceAccountToken" false }}{{ end }}
+    {{- if eq $part "host" }}
+      {{- $_ = set $pod "automountServiceAccountToken" false }}
+      {{- if not $.Values.serviceAccountAnnotations }}{{ $_ = set $pod "serviceAccountName" "default" }}{{ end }}
+    {{- end }}
+  {{- else if and (eq $object.kind "ServiceAccount") $hasPods $.Values.serviceAccountAnnotations }}
+    {{- $_ := set $object.metadata "annotations" $.Values.serviceAccountAnnotations }}
   {{- else if eq $object.kind "APIService" }}
     {{- $_ := set $object.spec.service "namespace" $namespace }}
     {{- if $caBundle }}{{ $_ = set (unset $object.spec "insecureSkipTLSVerify") "caBundle" $caBundle }}{{ end }}

@@ -103,7 +103,7 @@ impl SlotCell {
                 tokio::select! {
                     biased;
                     () = self.until_not_due(due.priority) => {}
-                    may_send = self.wait_for_turn(due.priority) => if may_send { self.fetch().await },
+                    may_send = self.wait_for_turn(due.priority) => if may_send { self.fetch(due.priority).await },
                 }
             })
             .await;
@@ -138,7 +138,7 @@ impl SlotCell {
                     breaker.wait_for_pass(&self.query).await
                 }
             };
-            if self.shared.sources.current(self.shared.api).is_some_and(|it| it.shares_requests()) {
+            if self.shared.sources.of(&self.query).is_some_and(|it| it.shares_requests()) {
                 return true;
             }
             self.slot().queue();
@@ -150,13 +150,13 @@ impl SlotCell {
         }
     }
 
-    async fn fetch(&self) {
+    async fn fetch(&self, priority: Priority) {
         let CacheState { api, breaker, context, sources, .. } = &*self.shared;
         let sent_at = Instant::now();
         let (is_asked, has_failed, patience): (bool, bool, Duration) = {
             let mut slot = self.slot();
             slot.send();
-            (slot.is_asked(sent_at), slot.has_failed(), slot.patience(self.settings()))
+            (slot.is_asked(sent_at), slot.has_failed(), slot.patience(priority, self.settings()))
         };
         let report = |failure: Option<&Failure>| {
             let sent =
@@ -168,7 +168,7 @@ impl SlotCell {
                 Some(cause) => tracing::debug!(%cause, "a batch failed"),
             }
         };
-        let (source, progress) = (sources.current(*api), FetchProgress::new(sent_at));
+        let (source, progress) = (sources.of(&self.query), FetchProgress::new(sent_at));
         let mut fetching = match &source {
             Some(source) => source.fetch(&self.query, &progress),
             None => Box::pin(std::future::ready(Ok(None))),
@@ -184,14 +184,9 @@ impl SlotCell {
             }
         };
         report(fetched.as_ref().err());
-        let sent_at: Instant = progress.sent_at();
+        let (took, sent_at) = (sent_at.elapsed().max(progress.took()), progress.sent_at());
         let result = fetched.map(|readings| self.to_stored(readings?, sent_at));
-        self.announce(|slot| {
-            slot.finish(result, sent_at, Instant::now(), self.settings());
-            if source.as_ref().is_some_and(|source| source.shares_requests()) {
-                slot.stop_prefetching();
-            }
-        });
+        self.announce(|slot| slot.finish(result, (sent_at, took), Instant::now(), self.settings()));
     }
 
     /// A list of a whole cluster may take as long as the member keeps sending.

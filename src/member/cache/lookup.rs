@@ -163,8 +163,10 @@ impl Lookup<'_> {
                     slot.supersede(view.sent_at);
                 }
                 match slot.fresh(self.arrived, max_age) {
-                    Some(Fresh::Readings(stored)) => (Some(stored.clone()), false),
-                    Some(Fresh::NoSeries) => (None, false),
+                    Some(Fresh::Readings(stored)) if stored.is_divisible() => {
+                        (Some(stored.clone()), false)
+                    }
+                    Some(_) => (None, false),
                     None => (None, slot.is_promising()),
                 }
             };
@@ -196,8 +198,12 @@ impl Lookup<'_> {
     pub fn earlier(&self) -> Earlier {
         let stored = |cell: &SlotCell| cell.slot().stored().cloned();
         let own = self.own.as_deref().and_then(stored).map(|it| (self.view(&it, false), true));
-        let batches =
-            self.batches.iter().filter_map(|batch| stored(&batch.cell)).filter_map(|it| {
+        let batches = self
+            .batches
+            .iter()
+            .filter_map(|batch| stored(&batch.cell))
+            .filter(Stored::is_divisible)
+            .filter_map(|it| {
                 let view: Samples = self.view(&it, true);
                 let is_whole: bool = self.is_whole(&it, &view);
                 (!view.rows.is_empty()).then_some((view, is_whole))
@@ -205,7 +211,7 @@ impl Lookup<'_> {
         let best = batches.chain(own).max_by_key(|(view, is_whole)| {
             (view.sent_at.elapsed() <= self.settings().max_stale, *is_whole, view.sent_at)
         });
-        let denial = self.own.as_ref().and_then(|own| denial(self.shared, &own.slot()));
+        let denial = self.own.as_ref().and_then(|own| denial(self.shared, self.query, &own.slot()));
         Earlier { last: best.map(|(view, _)| view), denial }
     }
 
@@ -250,9 +256,9 @@ impl Lookup<'_> {
     }
 }
 
-pub fn denial(shared: &CacheState, slot: &Slot) -> Option<Denial> {
+pub fn denial(shared: &CacheState, query: &Query, slot: &Slot) -> Option<Denial> {
     let denied = slot.denied()?;
-    let source = shared.sources.current(shared.api);
+    let source = shared.sources.of(query);
     let is_credible: bool = source.is_none_or(|it| it.has_offered_metrics_since(denied.since));
     Some(Denial { sent_at: denied.sent_at, is_credible })
 }

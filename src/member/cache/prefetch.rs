@@ -31,6 +31,11 @@ impl Prefetch {
         true
     }
 
+    /// Stands in for a forecast after a single ask.
+    pub fn guess(&self) -> (Instant, Instant) {
+        (self.last_ask, self.last_ask + 2 * GRACE)
+    }
+
     /// From when until when the next ask is expected.
     pub fn forecast(&self) -> Option<(Instant, Instant)> {
         let pauses = || self.pauses.into_iter().flatten();

@@ -50,6 +50,12 @@ pub struct Stored {
     pub is_labelled: bool,
 }
 
+impl Stored {
+    pub fn is_divisible(&self) -> bool {
+        !self.readings.is_indivisible
+    }
+}
+
 /// The first and the latest request of a run that were answered with "no such series".
 #[derive(Clone, Copy, Debug)]
 pub struct Denied {
@@ -60,6 +66,7 @@ pub struct Denied {
 /// How the latest fetch ended.
 #[derive(Debug)]
 struct Ending {
+    sent_at: Instant,
     at: Instant,
     took: Duration,
     failure: Option<Failure>,
@@ -177,8 +184,15 @@ impl Slot {
             && (self.phase == Phase::Overdue || self.ending.as_ref().is_some_and(has_just_failed))
     }
 
-    pub fn patience(&self, settings: &Settings) -> Duration {
-        self.need.map_or(settings.member_timeout, |need| need.patience)
+    /// How long a fetch may take before its member counts as failing. Nobody waits for one that is
+    /// sent ahead, so a slow member has the time that it usually needs.
+    pub fn patience(&self, priority: Priority, settings: &Settings) -> Duration {
+        let usual = self
+            .ending
+            .as_ref()
+            .filter(|end| end.failure.is_none() && priority == Priority::Background);
+        let least: Duration = self.need.map_or(settings.member_timeout, |need| need.patience);
+        usual.map_or(least, |end| least.max(end.lead(settings)))
     }
 }
 
@@ -212,11 +226,6 @@ impl Slot {
     pub fn stand_down(&mut self) -> bool {
         self.asked_at = None;
         self.need.take().is_some() | self.prefetch.take().is_some()
-    }
-
-    /// Plans no fetch ahead of the next ask.
-    pub fn stop_prefetching(&mut self) {
-        self.prefetch = None;
     }
 
     /// Frees its readings if a batch's slot has some that were sent for later, at `sent_at`.
@@ -257,13 +266,15 @@ impl Slot {
         }
         // After a failure only an ask brings a new request, so a failing member gets no extra load.
         let end: &Ending = self.ending.as_ref().filter(|end| end.failure.is_none())?;
-        let (expected, until) = self.prefetch?.forecast()?;
-        // The middle of the time in which the readings will be usable, so that the ask may come
-        // as much early as late.
-        let ahead: Instant = expected.checked_sub((settings.max_age + end.took) / 2).unwrap_or(now);
+        // A member that is too slow to be waited for is ready for the second ask too.
+        let is_slow: bool = end.took > self.patience(Priority::Urgent, settings);
+        let prefetch: Prefetch = self.prefetch?;
+        let (expected, until) =
+            prefetch.forecast().or_else(|| is_slow.then(|| prefetch.guess()))?;
+        let ahead: Instant = expected.checked_sub(end.lead(settings)).unwrap_or(now);
         let rested: Instant =
             if self.is_asked(now) { end.refresh_at(settings) } else { end.rest_until };
-        let at: Instant = ahead.max(rested).max(now);
+        let at: Instant = ahead.max(rested).max(end.at + SHORTEST_REFRESH).max(now);
         (at < until && !settings.max_age.is_zero()).then_some(Due {
             at,
             until,
@@ -312,15 +323,14 @@ impl Slot {
     pub fn finish(
         &mut self,
         result: Result<Option<Stored>, Failure>,
-        sent_at: Instant,
+        (sent_at, took): (Instant, Duration),
         now: Instant,
         settings: &Settings,
     ) {
         let is_hit: bool = matches!(&result, Ok(Some(stored)) if !stored.readings.is_empty());
         let earlier_misses: u32 = self.ending.as_ref().map_or(0, |end| end.misses);
         let misses: u32 = if is_hit { 0 } else { earlier_misses.saturating_add(1) };
-        let mut ending =
-            Ending { at: now, took: now - sent_at, failure: None, misses, rest_until: now };
+        let mut ending = Ending { sent_at, at: now, took, failure: None, misses, rest_until: now };
         match result {
             Ok(Some(stored)) => (self.stored, self.denied) = (Some(stored), None),
             Ok(None) => {
@@ -339,11 +349,17 @@ impl Slot {
 }
 
 impl Ending {
+    /// How long before an ask to send for its readings: time to take twice as long, and for the ask to
+    /// come a little early. Never so long that they would be too old by then.
+    fn lead(&self, settings: &Settings) -> Duration {
+        (self.took * 2 + settings.max_age / 10).min((settings.max_age + self.took) / 2)
+    }
+
     /// When to send for the next readings, so that they arrive before these are too old even if
     /// they take twice as long.
     fn refresh_at(&self, settings: &Settings) -> Instant {
         let lifetime: Duration = (settings.max_age * 9 / 10).saturating_sub(self.took * 2);
-        self.at - self.took + lifetime.max(settings.max_age / 3).max(SHORTEST_REFRESH)
+        self.sent_at + lifetime.max(settings.max_age / 3)
     }
 }
 
@@ -373,12 +389,23 @@ mod tests {
         for now in [start, start + 15 * SECOND] {
             assert_eq!(slot.plan(now, &SETTINGS), None);
             assert_eq!(ask(&mut slot, now), Some(Priority::Urgent));
-            slot.finish(some(now), now, now, &SETTINGS);
+            slot.finish(some(now), (now, Duration::ZERO), now, &SETTINGS);
         }
         let due = slot.plan(start + 15 * SECOND, &SETTINGS).unwrap();
-        assert_eq!((due.at - start, due.priority), (25 * SECOND, Priority::Background));
+        assert_eq!((due.at - start, due.priority), (29 * SECOND, Priority::Background));
         assert_eq!(slot.plan(due.until, &SETTINGS), None);
         assert_eq!(slot.phase(), &Phase::Idle);
+    }
+
+    #[test]
+    fn a_member_that_is_too_slow_to_wait_for_is_asked_ahead_from_the_second_ask_on() {
+        let (mut slot, start) = (Slot::default(), Instant::now());
+        ask(&mut slot, start);
+        slot.finish(some(start), (start, 3 * SECOND), start + 3 * SECOND, &SETTINGS);
+        let due = slot.plan(start + 3 * SECOND, &SETTINGS).unwrap();
+        assert!(due.at + 3 * SECOND < start + 10 * SECOND && due.until >= start + 30 * SECOND);
+        assert!(slot.patience(due.priority, &SETTINGS) > 6 * SECOND);
+        assert_eq!(slot.patience(Priority::Urgent, &SETTINGS), 2 * SECOND);
     }
 
     #[test]
@@ -387,10 +414,10 @@ mod tests {
         let at = |seconds: u32| start + seconds * SECOND;
         for now in [at(0), at(30)] {
             ask(&mut slot, now);
-            slot.finish(some(now), now, now, &SETTINGS);
+            slot.finish(some(now), (now, Duration::ZERO), now, &SETTINGS);
         }
-        assert_eq!(slot.plan(at(30), &SETTINGS).unwrap().at, at(55));
-        assert!(slot.may_sleep_on(at(31), &SETTINGS) && !slot.may_sleep_on(at(55), &SETTINGS));
+        assert_eq!(slot.plan(at(30), &SETTINGS).unwrap().at, at(59));
+        assert!(slot.may_sleep_on(at(31), &SETTINGS) && !slot.may_sleep_on(at(59), &SETTINGS));
         slot.note_ask(at(32));
         assert!(!slot.may_sleep_on(at(32), &SETTINGS), "the period has shortened");
         slot.plan(at(32), &SETTINGS);
@@ -404,7 +431,7 @@ mod tests {
     fn standing_down_cancels_the_forecast_and_a_fetch_that_is_not_sent() {
         let (mut slot, start) = (Slot::default(), Instant::now());
         ask(&mut slot, start);
-        slot.finish(some(start), start, start, &SETTINGS);
+        slot.finish(some(start), (start, Duration::ZERO), start, &SETTINGS);
         ask(&mut slot, start + 15 * SECOND);
         slot.queue();
         assert!(slot.stand_down());
@@ -415,10 +442,10 @@ mod tests {
     fn a_failure_is_retried_only_by_a_later_ask_and_keeps_the_readings() {
         let (mut slot, start) = (Slot::default(), Instant::now());
         ask(&mut slot, start);
-        slot.finish(some(start), start, start, &SETTINGS);
+        slot.finish(some(start), (start, Duration::ZERO), start, &SETTINGS);
         let now = start + 15 * SECOND;
         ask(&mut slot, now);
-        slot.finish(Err(Failure::Timeout), now, now, &SETTINGS);
+        slot.finish(Err(Failure::Timeout), (now, Duration::ZERO), now, &SETTINGS);
         assert_eq!(slot.plan(now + 9 * SECOND, &SETTINGS), None);
         assert_eq!(ask(&mut slot, now + SECOND / 2), None);
         assert_eq!(slot.failure(now + SECOND / 2), Some(Failure::Timeout));
@@ -443,11 +470,11 @@ mod tests {
     #[test]
     fn a_wider_fetch_that_brings_nothing_rests_ever_longer() {
         let (mut slot, now) = (Slot::default(), Instant::now());
-        slot.finish(Ok(None), now, now, &SETTINGS);
+        slot.finish(Ok(None), (now, Duration::ZERO), now, &SETTINGS);
         assert!(!slot.is_promising() && !slot.has_rested(now) && slot.has_rested(now + 4 * SECOND));
-        (0..9).for_each(|_| slot.finish(Ok(None), now, now, &SETTINGS));
+        (0..9).for_each(|_| slot.finish(Ok(None), (now, Duration::ZERO), now, &SETTINGS));
         assert!(!slot.has_rested(now + 40 * SECOND) && slot.has_rested(now + 60 * SECOND));
-        slot.finish(some(now), now, now, &SETTINGS);
+        slot.finish(some(now), (now, Duration::ZERO), now, &SETTINGS);
         assert!(slot.is_promising());
     }
 
@@ -455,7 +482,7 @@ mod tests {
     fn a_slot_that_a_wider_one_has_replaced_is_not_worth_keeping() {
         let (mut slot, now) = (Slot::default(), Instant::now());
         ask(&mut slot, now);
-        slot.finish(some(now), now, now, &SETTINGS);
+        slot.finish(some(now), (now, Duration::ZERO), now, &SETTINGS);
         slot.stand_down();
         slot.plan(now, &SETTINGS);
         assert!(slot.expire(DEMAND_MEMORY, false, &SETTINGS));
@@ -471,7 +498,7 @@ mod tests {
         {
             let (mut slot, now) = (Slot::default(), Instant::now());
             slot.note_ask(now);
-            slot.finish(some(now), now, now, &SETTINGS);
+            slot.finish(some(now), (now, Duration::ZERO), now, &SETTINGS);
             tokio::time::advance(wait * SECOND).await;
             slot.expire(idle, is_denied, &SETTINGS);
             assert_eq!(slot.stored().is_some(), is_kept, "{wait} s, {is_denied}");

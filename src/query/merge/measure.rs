@@ -90,11 +90,15 @@ impl Total {
     }
 
     /// `None` if the sample lacks the resource for a container that counts.
-    pub fn usage_in(&self, sample: Sample<'_>) -> Option<Reading> {
+    pub fn usage_in(&self, sample: Sample<'_>, pod: &PodDetails) -> Option<Reading> {
         let resource: &str = self.measure.resource()?.name();
         let mut amounts = sample
             .parts(Kind::Pod)
             .filter(|part| self.container.as_ref().is_none_or(|name| name == part.name()))
+            // An init container that has finished can linger with half a sample.
+            .filter(|part| {
+                part.usage().any(|(own, _)| own == resource) || pod.has_container(part.name())
+            })
             .map(|part| part.usage().find(|(own, _)| *own == resource)?.1.parse::<Quantity>().ok());
         let first: Quantity = amounts.next()??;
         Some(Reading {

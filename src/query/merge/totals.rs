@@ -9,6 +9,7 @@ use crate::member::identity::hash;
 use crate::member::outcome::Samples;
 use crate::model::pod::PodDetails;
 use crate::model::quantity::Quantity;
+use crate::model::readings::Readings;
 use crate::model::value::{Merge, Reading};
 use crate::query::decision::Decision;
 use crate::query::request::QueryError;
@@ -46,7 +47,8 @@ pub enum Uncounted {
 
 /// `now` is in Unix seconds.
 pub fn tally(total: &Total, member: &Arc<str>, view: &View, now: i64) -> Result<Tally, QueryError> {
-    let samples: HashMap<&str, Reading> = by_pod(total, &view.samples);
+    let source: &Readings = &view.samples.readings;
+    let rows: HashMap<&str, u32> = rows_by_pod(&view.samples);
     let failing: HashSet<&str> = view.samples.missing.iter().map(|it| &*it.name).collect();
     let (mut readings, mut counted, mut uncounted) =
         (Vec::<Reading>::new(), Vec::new(), Vec::new());
@@ -55,20 +57,24 @@ pub fn tally(total: &Total, member: &Arc<str>, view: &View, now: i64) -> Result<
         let unfit = |cause: String| {
             QueryError::Unfit(format!("pod {} in member {member} {cause}", pod.name))
         };
-        let why: Uncounted =
-            match total.contribution(pod, samples.get(&*pod.name).copied(), now).map_err(unfit)? {
-                Contribution::Counted(reading) => {
-                    readings.push(reading);
-                    counted.push(id);
-                    continue;
-                }
-                Contribution::Idle => Uncounted::Idle,
-                Contribution::Warming => Uncounted::Warming,
-                Contribution::Unsampled => Uncounted::Unsampled {
-                    is_failing: failing.contains(&*pod.name),
-                    is_due: total.measure.resource().is_some(),
-                },
-            };
+        let sample: Option<Reading> =
+            rows.get(&*pod.name).and_then(|row| match source.custom.get(*row as usize) {
+                Some(value) => Some(value.reading),
+                None => total.usage_in(source.usage.sample(*row), pod),
+            });
+        let why: Uncounted = match total.contribution(pod, sample, now).map_err(unfit)? {
+            Contribution::Counted(reading) => {
+                readings.push(reading);
+                counted.push(id);
+                continue;
+            }
+            Contribution::Idle => Uncounted::Idle,
+            Contribution::Warming => Uncounted::Warming,
+            Contribution::Unsampled => Uncounted::Unsampled {
+                is_failing: failing.contains(&*pod.name),
+                is_due: total.measure.resource().is_some(),
+            },
+        };
         uncounted.push(UncountedPod { id, why, ready_since: pod.ready_since(), pod: pod.clone() });
     }
     let sum: Reading = match &readings[..] {
@@ -110,13 +116,10 @@ pub fn require_container(total: &Total, decision: &Decision) -> Result<(), Query
     }
 }
 
-fn by_pod<'a>(
-    total: &Total,
-    Samples { readings, rows, .. }: &'a Samples,
-) -> HashMap<&'a str, Reading> {
-    let read = |row: &u32| match readings.custom.get(*row as usize) {
-        Some(value) => Some((&*value.name, value.reading)),
-        None => Some((readings.usage.key_at(*row).1, total.usage_in(readings.usage.sample(*row))?)),
+fn rows_by_pod(Samples { readings, rows, .. }: &Samples) -> HashMap<&str, u32> {
+    let name = |row: u32| match readings.custom.get(row as usize) {
+        Some(value) => &*value.name,
+        None => readings.usage.key_at(row).1,
     };
-    rows.iter().filter_map(read).collect()
+    rows.iter().map(|row| (name(*row), *row)).collect()
 }

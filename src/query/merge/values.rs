@@ -27,7 +27,7 @@ pub fn of_pods(decision: &Decision, policy: Policy<'_>) -> Result<Vec<CustomValu
     values.sort_by(|a, b| a.name.cmp(&b.name));
     let mut merged: Vec<CustomValue> = Vec::with_capacity(values.len());
     for same in values.chunk_by(|a, b| a.name == b.name) {
-        let merge: Merge = policy.merge_for(same[0].context.is_mean);
+        let merge: Merge = policy.merge_for(decision.nature);
         let reading: Reading =
             merge.apply(same[0].reading, same[1..].iter().map(|it| it.reading))?;
         merged.push(CustomValue { reading, ..same[0].clone() });
@@ -51,7 +51,7 @@ pub fn series_of(samples: &Samples, policy: Policy<'_>) -> Result<Numbers, Quant
         }
         Ok(folded)
     };
-    if let Some(ObjectKind { is_mean, .. }) = object_kind(samples) {
+    if custom_rows(samples).next().is_some() {
         let named = |value: &CustomValue| {
             let mut reading: Reading = value.reading;
             for missing in samples.missing.iter().filter(|it| *it.name == *value.name) {
@@ -62,7 +62,10 @@ pub fn series_of(samples: &Samples, policy: Policy<'_>) -> Result<Numbers, Quant
             }
             Some((Labels::new([(NAME, &*value.name)])?, reading))
         };
-        return fold(&mut custom_rows(samples).filter_map(named), policy.merge_for(is_mean));
+        return fold(
+            &mut custom_rows(samples).filter_map(named),
+            policy.merge_for(samples.readings.nature),
+        );
     }
     // An autoscaler adds up a member's items, also those that it cannot tell apart. Those that
     // differ only in ignored labels are copies of one reading.
@@ -75,8 +78,8 @@ pub fn series_of(samples: &Samples, policy: Policy<'_>) -> Result<Numbers, Quant
 }
 
 pub fn object_kind(samples: &Samples) -> Option<ObjectKind> {
-    let ValueContext { kind, api_version, is_mean, .. } = &*custom_rows(samples).next()?.context;
-    Some(ObjectKind { kind: kind.clone(), api_version: api_version.clone(), is_mean: *is_mean })
+    let ValueContext { kind, api_version, .. } = &*custom_rows(samples).next()?.context;
+    Some(ObjectKind { kind: kind.clone(), api_version: api_version.clone() })
 }
 
 fn metric_of(query: &Query) -> &str {

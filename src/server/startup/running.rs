@@ -51,7 +51,9 @@ pub fn start_fleet(
     })?;
     let current: watch::Receiver<Arc<Config>> = config.clone();
     let keeps = Arc::new(move |metric: &str| current.borrow().keeps_scraped(metric));
+    let current: watch::Receiver<Arc<Config>> = config.clone();
     let options = SourceOptions {
+        merge_rules: Arc::new(move |metric: &str| current.borrow().merge_by_rule(metric)),
         scrape: flags.members.scraping(keeps),
         metrics_server: control_plane.map(Arc::new),
     };

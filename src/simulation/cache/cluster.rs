@@ -190,7 +190,7 @@ impl Source for FakeCluster {
         SourceKind::Api("v1")
     }
 
-    fn can_batch(&self) -> bool {
+    fn can_batch(&self, _: &Query) -> bool {
         true
     }
 

@@ -1,8 +1,9 @@
 //! Prometheus knows objects by name. Which of them exist, and which a selector picks, is for the
 //! member to say.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
@@ -10,21 +11,24 @@ use super::resources::GroupResource;
 use crate::member::api_client::{ApiClient, METADATA_LIST, collection_path};
 use crate::member::index::{Coverage, Indexes};
 use crate::member::pager::{Fold, Pager};
+use crate::member::store::Stores;
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
 use crate::model::objects::Object;
+use crate::model::pod::PodDetails;
 use crate::model::query::{Pick, Query};
 use crate::model::readings::MissingSample;
 
 pub struct ObjectPicker {
     pub api: ApiClient,
     pub indexes: Arc<Indexes>,
+    pub pods: Arc<Stores<Arc<PodDetails>>>,
 }
 
 /// An object's namespace and name.
 pub type ObjectName<'a> = (&'a str, &'a str);
 
-impl Fold for HashSet<(String, String)> {
+impl Fold for BTreeSet<(String, String)> {
     fn add(&mut self, Object { metadata, .. }: Object<'_>) -> Result<(), Failure> {
         self.insert((metadata.namespace.into_owned(), metadata.name.into_owned()));
         Ok(())
@@ -95,11 +99,36 @@ impl ObjectPicker {
         }
     }
 
+    /// A member that hangs must not pass for a store that does.
+    pub fn patience(&self) -> Duration {
+        self.api.context.settings.member_timeout / 2
+    }
+
+    /// The namespaces and names of the objects that `query` picks, for a rule that needs them.
+    pub async fn names(
+        &self,
+        resource: &GroupResource,
+        query: &Query,
+    ) -> Result<BTreeSet<(String, String)>, Failure> {
+        match &query.pick {
+            Pick::Named(name) => {
+                Ok([(query.namespace.clone().unwrap_or_default(), name.clone())].into())
+            }
+            _ => self.list(resource, query).await.map_err(|cause| {
+                Failure::unaskable(format!(
+                    "its rule needs the {} listed: {}",
+                    resource.plural,
+                    cause.summary()
+                ))
+            }),
+        }
+    }
+
     async fn list(
         &self,
         resource: &GroupResource,
         query: &Query,
-    ) -> Result<HashSet<(String, String)>, Failure> {
+    ) -> Result<BTreeSet<(String, String)>, Failure> {
         let root: String = match resource.api_version {
             "" => return Err(Failure::unaskable("it is not a built-in resource")),
             "v1" => "/api/v1".to_owned(),
@@ -109,8 +138,8 @@ impl ObjectPicker {
             collection_path(&root, query.namespace.as_deref(), &resource.plural);
         let pager = Pager::new(&self.api, &collection, METADATA_LIST, Some(query.party()));
         let mut pager = pager.picking(&query.pick).at_once();
-        // A member that hangs must not pass for a store that does.
-        let patience = self.api.context.settings.member_timeout / 2;
-        timeout(patience, pager.read_rest(HashSet::new())).await.unwrap_or(Err(Failure::Timeout))
+        timeout(self.patience(), pager.read_rest(BTreeSet::new()))
+            .await
+            .unwrap_or(Err(Failure::Timeout))
     }
 }

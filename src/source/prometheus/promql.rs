@@ -1,9 +1,16 @@
 //! The one place where a caller's text becomes PromQL. It does so only as label matchers, and only
 //! from characters that need no escape in any kind of PromQL string.
 
+use std::collections::BTreeMap;
+
 use crate::model::failure::Failure;
-use crate::model::labels::{is_dns_subdomain, is_label_value};
+use crate::model::labels::is_label_value;
 use crate::model::selector::{Selector, Test};
+
+/// Stands for each character of a caller's, to find out where they end up.
+pub const TRACER: char = '\u{1}';
+/// As a regular expression: any object.
+pub const ANY: &str = ".+";
 
 pub fn is_label_name(text: &str) -> bool {
     is_metric_name(text) && !text.contains(':')
@@ -14,11 +21,37 @@ pub fn is_metric_name(text: &str) -> bool {
         && text.starts_with(|first: char| !first.is_ascii_digit())
 }
 
+/// Whether it can stand between any quotes as it is, as OpenTelemetry's dotted names can.
+pub fn is_quotable(text: &str) -> bool {
+    !text.is_empty()
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_:.-/".contains(&byte))
+}
+
+/// A label's name, which has to be quotable.
+pub fn label_text(label: &str) -> String {
+    if is_label_name(label) { label.to_owned() } else { format!("\"{label}\"") }
+}
+
+/// A query without its comments and the contents of its strings.
+pub fn outside_strings(text: &str) -> String {
+    let (mut plain, mut open, mut characters) = (String::new(), None::<char>, text.chars());
+    while let Some(character) = characters.next() {
+        match (open, character) {
+            (None, '"' | '\'' | '`') => open = Some(character),
+            (None, '#') => plain.extend(characters.find(|next| *next == '\n')),
+            (None, _) => plain.push(character),
+            (Some('"' | '\''), '\\') => _ = characters.next(),
+            (Some(quote), _) => open = open.filter(|_| quote != character),
+        }
+    }
+    plain
+}
+
 #[derive(Clone, Debug)]
 struct Matcher {
     label: String,
     is_negated: bool,
-    /// Label values or namespace names. The empty one stands for a label that is not there.
+    /// Label values or objects' names. The empty one stands for a label that is not there.
     values: Vec<String>,
 }
 
@@ -27,8 +60,12 @@ struct Matcher {
 pub struct Matchers(Vec<Matcher>);
 
 impl Matchers {
-    /// `None` if no series can match.
-    pub fn of(selector: &Selector) -> Result<Option<Self>, Failure> {
+    /// `None` if no series can match. Most stores refuse a key such as `a.b`, so it is sent only if
+    /// `is_stored` says that some series has it.
+    pub fn of(
+        selector: &Selector,
+        is_stored: impl Fn(&str) -> bool,
+    ) -> Result<Option<Self>, Failure> {
         let mut matchers: Vec<Matcher> = Vec::new();
         for (key, test) in selector.tests() {
             let (is_negated, values): (bool, Vec<String>) = match test {
@@ -42,7 +79,9 @@ impl Matchers {
                     ));
                 }
             };
-            if is_label_name(key) && values.iter().all(|value| is_label_value(value)) {
+            if (is_label_name(key) || is_quotable(key) && is_stored(key))
+                && values.iter().all(|value| is_label_value(value))
+            {
                 matchers.push(Matcher { label: key.to_owned(), is_negated, values });
             } else if !test.holds(None) {
                 return Ok(None);
@@ -51,17 +90,20 @@ impl Matchers {
         Ok(Some(Self(matchers)))
     }
 
-    /// `None` if there can be no such namespace.
-    pub fn in_namespace(mut self, label: &str, namespace: &str) -> Option<Self> {
-        self.0.push(Matcher {
-            label: label.to_owned(),
-            is_negated: false,
-            values: vec![namespace.to_owned()],
-        });
-        is_dns_subdomain(namespace).then_some(self)
+    /// `None` if there can be no such objects.
+    pub fn among<'a>(
+        mut self,
+        label: &str,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Option<Self> {
+        let values: Vec<String> =
+            names.into_iter().filter(|it| is_quotable(it)).map(str::to_owned).collect();
+        let is_possible: bool = !values.is_empty();
+        self.0.push(Matcher { label: label.to_owned(), is_negated: false, values });
+        is_possible.then_some(self)
     }
 
-    /// Objects are never named, so that a query does not grow with their number.
+    /// For all objects at once.
     pub fn having(mut self, label: &str) -> Self {
         self.0.push(Matcher {
             label: label.to_owned(),
@@ -71,31 +113,34 @@ impl Matchers {
         self
     }
 
+    pub fn traced(&self) -> Self {
+        let mut traced: Self = self.clone();
+        for value in traced.0.iter_mut().flat_map(|matcher| &mut matcher.values) {
+            *value = value.chars().map(|_| TRACER).collect();
+        }
+        traced
+    }
+
     pub fn text(&self) -> String {
-        let write =
-            |Matcher { label, is_negated, values }: &Matcher| match (&values[..], is_negated) {
+        let write = |Matcher { label, is_negated, values }: &Matcher| {
+            let label: String = label_text(label);
+            match (&values[..], is_negated) {
                 ([value], false) => format!("{label}=\"{value}\""),
                 ([value], true) => format!("{label}!=\"{value}\""),
                 (_, false) => format!("{label}=~\"{}\"", alternatives(values)),
                 (_, true) => format!("{label}!~\"{}\"", alternatives(values)),
-            };
+            }
+        };
         self.0.iter().map(write).collect::<Vec<String>>().join(",")
     }
 
-    /// What `label` is compared with, for the inside of a string. The last matcher counts, which is
-    /// ours where there is one. `None` if only a regular expression could say it.
-    pub fn value(&self, label: &str, is_regex: bool) -> Option<String> {
-        let Some(matcher) = self.0.iter().rfind(|matcher| matcher.label == label) else {
-            return Some(String::new());
+    /// What each label is compared with. The last matcher counts, which is ours where there is one.
+    pub fn values_by_name(&self) -> BTreeMap<&str, String> {
+        let joined = |Matcher { is_negated, values, .. }: &Matcher| match values.join("|") {
+            text if text.is_empty() && *is_negated => ANY.to_owned(),
+            text => text,
         };
-        match (&matcher.values[..], is_regex) {
-            ([only], _) if only.is_empty() && matcher.is_negated => {
-                is_regex.then(|| ".+".to_owned())
-            }
-            (values, true) => Some(format!("(?:{})", alternatives(values))),
-            ([only], false) => Some(only.clone()),
-            (_, false) => None,
-        }
+        self.0.iter().map(|matcher| (matcher.label.as_str(), joined(matcher))).collect()
     }
 }
 
@@ -146,12 +191,12 @@ mod tests {
         ) {
             let Ok(selector) = requirements.join(",").parse::<Selector>() else { return Ok(()) };
             let series = Labels::new([("ns", &*own_namespace), ("k", &value)].into_iter().filter(|it| !it.1.is_empty())).unwrap();
-            let matchers = Matchers::of(&selector).unwrap().and_then(|it| it.in_namespace("ns", &namespace));
+            let matchers = Matchers::of(&selector, |_| false).unwrap().and_then(|it| it.among("ns", [&*namespace]));
             let is_read = matchers.as_ref().is_some_and(|it| selects(&it.text(), &series));
             prop_assert_eq!(is_read, namespace == own_namespace && selector.matches(&series));
-            for (operator, is_regex) in [("=", false), ("=~", true)] {
-                let Some(value) = matchers.as_ref().and_then(|it| it.value("ns", is_regex)) else { continue };
-                prop_assert_eq!(selects(&format!("ns{operator}\"{value}\""), &series), namespace == own_namespace);
+            if let Some(matchers) = matchers {
+                let text = format!("ns=\"{}\"", matchers.values_by_name()["ns"]);
+                prop_assert_eq!(selects(&text, &series), namespace == own_namespace);
             }
         }
     }

@@ -6,7 +6,6 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::promql::is_metric_name;
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
 use crate::model::quantity::Quantity;
@@ -21,14 +20,16 @@ const NO_VECTOR: &str = "the query gives no instant vector";
 pub struct VectorPoint {
     /// Without the cluster label.
     pub labels: Labels,
-    /// `None` for NaN or an infinity.
+    /// `None` for NaN, an infinity or a native histogram.
     pub reading: Option<Reading>,
+    /// As with 0 ÷ 0: the ratio or quantile of no requests.
+    pub is_nan: bool,
 }
 
 /// One cluster's points by their namespace, which is empty for those without one.
 pub type Namespaces = HashMap<String, Vec<VectorPoint>>;
 
-/// By cluster. In a member's own Prometheus, all are under the empty name.
+/// By cluster. Series without that label are under the empty name.
 pub type Vector = HashMap<String, Namespaces>;
 
 /// What discovery needs of a series: its cluster, its name and the keys of its labels.
@@ -68,15 +69,9 @@ pub fn vector(
         return Err(Failure::PastLimit("series in one result", MAX_SERIES));
     }
     let mut groups: HashMap<(&str, &str), Vec<VectorPoint>> = HashMap::default();
-    for ResultItem { metric, value: (time, text) } in &items {
-        let cluster: &str = cluster_label.map_or(Ok(""), |label| {
-            let cause = || {
-                Failure::invalid(format!(
-                    "a result lacks the label {label}; keep it in the query's `by`"
-                ))
-            };
-            metric.get(label).filter(|name| !name.is_empty()).ok_or_else(cause)
-        })?;
+    for ResultItem { metric, value } in &items {
+        let cluster: &str = cluster_label.and_then(|label| metric.get(label)).unwrap_or_default();
+        let (time, text): (f64, &str) = value.unwrap_or((0.0, "+Inf"));
         let timestamp: Option<i64> = Some(time.clamp(0.0, LATEST_TIMESTAMP as f64) as i64);
         let reading: Option<Reading> =
             quantity(text)?.map(|value| Reading { value, timestamp, window_seconds: None });
@@ -85,7 +80,11 @@ pub fn vector(
             None => metric.clone(),
         };
         let namespace: &str = metric.get(namespace_label).unwrap_or_default();
-        groups.entry((cluster, namespace)).or_default().push(VectorPoint { labels, reading });
+        groups.entry((cluster, namespace)).or_default().push(VectorPoint {
+            labels,
+            reading,
+            is_nan: text == "NaN",
+        });
     }
     let mut vector = Vector::default();
     for ((cluster, namespace), points) in groups {
@@ -97,8 +96,9 @@ pub fn vector(
 #[derive(Deserialize)]
 struct ResultItem<'a> {
     metric: Labels,
+    /// A native histogram has none.
     #[serde(borrow)]
-    value: (f64, &'a str),
+    value: Option<(f64, &'a str)>,
 }
 
 /// The usual kind of result is tried first, so that a large one is read only once.
@@ -141,9 +141,7 @@ pub fn shapes(body: &[u8], cluster_label: Option<&str>) -> Result<Shapes, Failur
     let mut shapes = Shapes::new();
     for series in open::<Vec<&RawValue>>(body)? {
         let labels: Labels = parse(series.get().as_bytes())?;
-        let Some(name) = labels.get("__name__").filter(|name| is_metric_name(name)) else {
-            continue;
-        };
+        let Some(name) = labels.get("__name__") else { continue };
         let cluster: &str = cluster_label.and_then(|label| labels.get(label)).unwrap_or_default();
         shapes.insert((
             cluster.to_owned(),
@@ -184,7 +182,6 @@ mod tests {
             ("", r#""c":"a""#, "+Inf", "none"),
             ("", r#""c":"a""#, "1e300", "none"),
             ("", r#""c":"a""#, "many", "no number"),
-            ("", r#""d":"a""#, "1", "lacks the label c"),
             (
                 r#""isPartial":false,"warnings":["PromQL info: not a counter"],"#,
                 r#""c":"a""#,
@@ -200,6 +197,15 @@ mod tests {
                 "{text}: {found}"
             );
         }
+    }
+
+    #[test]
+    fn a_native_histogram_costs_only_its_own_reading() {
+        let body = br#"{"status":"success","data":{"resultType":"vector","result":[
+            {"metric":{},"histogram":[1,{"count":"2","sum":"3"}]},{"metric":{},"value":[1,"NaN"]},{"metric":{},"value":[1,"7"]}]}}"#;
+        let points = &vector(body, None, "namespace").unwrap()[""][""];
+        let read: Vec<_> = points.iter().map(|it| (it.reading.is_some(), it.is_nan)).collect();
+        assert_eq!(read, [(false, false), (false, true), (true, false)]);
     }
 
     #[test]

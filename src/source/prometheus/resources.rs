@@ -2,11 +2,14 @@
 //! does not ask a member's discovery.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use gotmpl::Value;
 use serde::Deserialize;
 
-use super::promql::is_label_name;
+use super::promql::is_quotable;
+use super::template::go_template;
 
 /// Each resource's `apiVersion` and kind, and whether it is namespaced.
 const BUILT_IN: [(&str, &str, bool); 17] = [
@@ -48,15 +51,15 @@ fn plural_of(name: &str) -> String {
     }
 }
 
-fn built_in() -> impl Iterator<Item = GroupResource> {
-    BUILT_IN.into_iter().map(|(api_version, kind, is_namespaced)| GroupResource {
+static RESOURCES: LazyLock<[GroupResource; BUILT_IN.len()]> = LazyLock::new(|| {
+    BUILT_IN.map(|(api_version, kind, is_namespaced)| GroupResource {
         plural: plural_of(&kind.to_ascii_lowercase()),
         group: api_version.split_once('/').map_or("", |(group, _)| group).to_owned(),
         api_version,
         kind,
         is_namespaced,
     })
-}
+});
 
 impl GroupResource {
     /// `name` may be singular, and a built-in one needs no group.
@@ -64,7 +67,7 @@ impl GroupResource {
         let plural: String = plural_of(&name.to_ascii_lowercase());
         let is_meant =
             |it: &Self| it.plural == plural && ["", "extensions", &it.group].contains(&group);
-        let known: Option<Self> = built_in().find(is_meant);
+        let known: Option<Self> = RESOURCES.iter().find(|it| is_meant(it)).cloned();
         known.unwrap_or(Self {
             plural,
             group: group.to_owned(),
@@ -110,19 +113,23 @@ impl Mapping {
     pub fn new(declared: DeclaredMapping) -> anyhow::Result<Self> {
         let mut pairs: Vec<(String, GroupResource)> = Vec::new();
         for (label, Override { group, resource }) in declared.overrides.into_iter().flatten() {
-            ensure!(is_label_name(&label), "resources.overrides: {label:?} is no label's name");
+            ensure!(is_quotable(&label), "resources.overrides: {label:?} is no label's name");
             pairs.push((label, GroupResource::new(&resource, &group.unwrap_or_default())));
         }
         let Some(template) = declared.template.filter(|it| !it.is_empty()) else {
             return Ok(Self(pairs));
         };
-        let template: String = template.split_whitespace().collect();
-        for resource in built_in() {
-            let label: String = template
-                .replace("<<.Resource>>", &resource.kind.to_ascii_lowercase())
-                .replace("<<.Group>>", &resource.group.replace(['.', '-'], "_"));
+        let template: gotmpl::Template =
+            go_template(template.trim()).context("resources.template")?;
+        for resource in RESOURCES.iter().cloned() {
+            let kind: String = resource.kind.to_ascii_lowercase();
+            let fields =
+                [("Resource", kind.clone()), ("Group", resource.group.replace(['.', '-'], "_"))];
+            let fields =
+                Value::from_entries(fields.map(|(name, text)| (name.to_owned(), text.into())));
+            let label: String = template.execute_to_string(&fields).unwrap_or_default();
             ensure!(
-                is_label_name(&label) && template.contains("<<.Resource>>"),
+                is_quotable(&label) && label.contains(&kind),
                 "resources.template has to make a label's name from <<.Resource>>, and may use <<.Group>>"
             );
             if pairs.iter().all(|(known, _)| *known != label) {

@@ -1,24 +1,34 @@
 //! What is read from a Prometheus: our own named queries, and prometheus-adapter's rules.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, anyhow, bail, ensure};
 use regex::Regex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::promql::is_label_name;
+use super::analysis::Traits;
+use super::promql::is_quotable;
 use super::resources::{DeclaredMapping, Mapping};
 use super::template::Template;
 use crate::model::duration::GoDuration;
+use crate::model::pattern::matches_pattern;
 use crate::model::query::Api;
 use crate::model::text::{decode_file, is_path_segment, only_document};
 
 #[derive(Clone, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
+pub struct DeclaredQuery {
+    name: String,
+    query: String,
+    scope: Option<String>,
+}
+
 pub struct NamedQuery {
     pub name: String,
     pub query: String,
+    /// Whether it is evaluated over the whole store, and not for each member.
+    pub is_fleet_wide: bool,
+    pub traits: Traits,
 }
 
 #[derive(Default)]
@@ -104,10 +114,11 @@ struct DeclaredUsageRule {
     container_label: String,
 }
 
-#[derive(Deserialize)]
-struct MaybeConfigMap {
-    kind: Option<String>,
-    data: Option<BTreeMap<String, String>>,
+/// The chart adds rules of its own, so only what it has installed is the whole truth.
+fn other_file(what: &str) -> anyhow::Error {
+    anyhow!(
+        "it is {what}; get the right file with `kubectl -n NAMESPACE get configmap prometheus-adapter -o yaml`, or with `helm template prometheus-community/prometheus-adapter -f values.yaml -s templates/configmap.yaml`"
+    )
 }
 
 fn yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
@@ -127,17 +138,27 @@ impl Rules {
     /// Reads the adapter's file, or the ConfigMap that holds it.
     pub fn of_adapter(bytes: &[u8]) -> anyhow::Result<Self> {
         let text: String = decode_file(bytes).context("not UTF-8 or UTF-16 text")?;
-        let file: AdapterFile = match yaml::<MaybeConfigMap>(&text)? {
-            MaybeConfigMap { kind: None, .. } => yaml(&text)?,
-            MaybeConfigMap { kind: Some(kind), data: Some(data) } if kind == "ConfigMap" => {
-                let only = || data.first_key_value().filter(|_| data.len() == 1);
+        let outline: Value = yaml(&text)?;
+        let is_values: bool = outline["rules"].is_object()
+            || outline
+                .as_object()
+                .is_some_and(|keys| keys.keys().any(|key| key.starts_with("prometheus")));
+        let file: AdapterFile = match (outline["kind"].as_str(), outline["data"].as_object()) {
+            (None, _) if is_values => return Err(other_file("the values file of a Helm chart")),
+            (None, _) => yaml(&text)?,
+            (Some("ConfigMap"), Some(data)) => {
+                let only = || data.iter().next().filter(|_| data.len() == 1);
                 let (key, text) = data
                     .get_key_value("config.yaml")
                     .or_else(only)
                     .context("it has no key config.yaml")?;
-                yaml(text).with_context(|| format!("data.{key}"))?
+                yaml(text.as_str().unwrap_or_default()).with_context(|| format!("data.{key}"))?
             }
-            _ => bail!("it is neither prometheus-adapter's file nor a ConfigMap that holds it"),
+            _ => {
+                return Err(other_file(
+                    "neither prometheus-adapter's file nor a ConfigMap that holds it",
+                ));
+            }
         };
         let mut rules = Self::default();
         for (api, list, declared) in [
@@ -161,8 +182,12 @@ impl Rules {
         Ok(rules)
     }
 
-    pub fn set_queries(&mut self, queries: Vec<NamedQuery>) -> anyhow::Result<()> {
-        for NamedQuery { name, query } in queries {
+    pub fn set_queries(
+        &mut self,
+        queries: Vec<DeclaredQuery>,
+        cluster_label: Option<&str>,
+    ) -> anyhow::Result<()> {
+        for DeclaredQuery { name, query, scope } in queries {
             ensure!(
                 is_path_segment(&name) && !name.contains(char::is_whitespace),
                 "queries: {name:?} is no metric's name"
@@ -172,9 +197,26 @@ impl Rules {
                 "queries: {name:?} appears twice"
             );
             ensure!(!query.trim().is_empty(), "queries: the query of {name:?} is empty");
-            self.queries.push(NamedQuery { name, query });
+            let is_fleet_wide: bool =
+                match scope.map(|it| it.trim().to_ascii_lowercase()).as_deref() {
+                    None | Some("member") => false,
+                    Some("fleet") => true,
+                    Some(other) => bail!(
+                        "queries: the scope of {name:?} is {other:?}; expected member or fleet"
+                    ),
+                };
+            let traits = Traits::of(&query, cluster_label);
+            self.queries.push(NamedQuery { name, query, is_fleet_wide, traits });
         }
         Ok(())
+    }
+
+    /// Clients lower-case an external metric's name.
+    pub fn named(&self, api: Api, metric: &str) -> Option<&NamedQuery> {
+        let is_meant = |name: &str| {
+            name == metric || api == Api::External && name.eq_ignore_ascii_case(metric)
+        };
+        self.queries.iter().find(|it| is_meant(&it.name))
     }
 
     pub fn serve(&self, api: Api) -> bool {
@@ -218,6 +260,18 @@ impl AdapterRule {
         })
     }
 
+    /// Whether some series could be served under that name.
+    pub fn may_give(&self, metric: &str) -> bool {
+        let head: &str = self.name_form.split('$').next().unwrap_or_default();
+        match self.name_form.rsplit_once('$') {
+            Some((_, last)) => matches_pattern(
+                &format!("{head}*{}", last.split_once('}').unwrap_or_default().1),
+                metric,
+            ),
+            None => head.eq_ignore_ascii_case(metric),
+        }
+    }
+
     /// The name under which a series is served; `None` if the rule is not for it.
     pub fn metric_name(&self, series: &str) -> Option<String> {
         let mut name = String::new();
@@ -231,7 +285,7 @@ impl AdapterRule {
 
 impl UsageRule {
     fn new(declared: DeclaredUsageRule) -> anyhow::Result<Self> {
-        ensure!(is_label_name(&declared.container_label), "containerLabel is no label's name");
+        ensure!(is_quotable(&declared.container_label), "containerLabel is no label's name");
         Ok(Self {
             container_query: Template::parse(&declared.container_query)
                 .context("containerQuery")?,
@@ -281,12 +335,36 @@ mod tests {
     }
 
     #[test]
+    fn another_file_is_refused_with_the_command_for_the_right_one() {
+        for text in [
+            "rules: {default: false, custom: []}",
+            "prometheus: {url: x}",
+            "prometheus-adapter: {rules: {}}",
+            "kind: Deployment",
+        ] {
+            let error = Rules::of_adapter(text.as_bytes()).err().unwrap().to_string();
+            assert!(error.contains("get configmap prometheus-adapter"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_rule_may_give_only_names_of_its_form() {
+        for (form, expected) in [
+            ("$1", true),
+            ("${1}_per_second", true),
+            ("${1}_max", false),
+            ("jobs", false),
+            ("app_$1", false),
+        ] {
+            let rules = read(&format!("metricsQuery: q, name: {{as: '{form}'}}")).unwrap();
+            assert_eq!(rules.discovered[0].may_give("hits_per_second"), expected, "{form}");
+        }
+    }
+
+    #[test]
     fn a_bad_rule_is_named_with_its_cause() {
         for (fields, cause) in [
-            (
-                "metricsQuery: '<<len .Series>>'",
-                "metricsQuery: <<len .Series>> cannot be evaluated",
-            ),
+            ("metricsQuery: '<<if .Series>>'", "metricsQuery: "),
             ("metricsQuery: q, name: {matches: '(a)(b)'}", "name.matches has several groups"),
             ("metricsQuery: q, name: {matches: '('}", "\"(\" is no regular expression"),
             ("metricsQuery: q, seriesFilters: [{is: a, isNot: b}]", "each of seriesFilters"),

@@ -1,120 +1,159 @@
-//! Talks to one Prometheus. Equal queries share one evaluation for `--max-age`.
+//! Talks to one Prometheus. Equal queries share one evaluation, whichever member or namespace asks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::liveness::{Liveness, scrapes_query};
+use super::endpoint::Endpoint;
+use super::liveness::{PART, Scrapes, frequency_query, scrapes_query};
 use super::reply::{self, Shapes, Vector};
-use crate::client::reply::{Limits, Reply};
-use crate::client::{Client, JSON};
+use super::rewrite::for_member;
+use crate::client::reply::Reply;
 use crate::member::context::{Context, Settings, Shared};
-use crate::member::rate_limiter::{Priority, RateLimiter};
+use crate::member::rate_limiter::Priority;
 use crate::model::failure::Failure;
 use crate::model::quota::Reservation;
 use crate::model::text::url_escaped;
-use crate::source::connection::Connection;
 
 const MAX_RESULT_BYTES: usize = 64 << 20;
 const MAX_LISTING_BYTES: usize = 128 << 20;
-const LONGEST_REQUEST: Duration = Duration::from_secs(60);
+const MAX_CLUSTERS: usize = 10_000;
 /// What an evaluation takes besides its query and its result.
 const EVALUATION_BYTES: usize = 2 << 10;
 /// A query that fails is sent no more often than this.
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
 /// A series is listed if it had a sample within this many seconds, as in prometheus-adapter.
 const LISTING_SECONDS: i64 = 600;
-/// Thanos and VictoriaMetrics then fail instead of leaving out a store that is down.
-const WHOLE_OR_NOTHING: &str = "partial_response=false&deny_partial_response=1";
 
-pub enum Way {
-    /// Through a member's API server, under this path.
-    Proxy(Arc<Connection>, String),
-    Direct(Client, Box<RateLimiter>),
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct InstantQuery {
+    pub text: String,
+    /// In a store: the one cluster to evaluate it for.
+    pub member: Option<String>,
+    /// In Unix milliseconds; without it, now.
+    pub time: Option<i64>,
+    /// The label by which each cluster's results are split.
+    pub split_by: String,
+    /// Whether a result shows that its cluster has series.
+    pub is_witness: bool,
 }
 
-/// A query, and the label by which its result is split into namespaces.
-type EvaluationKey = (String, String);
+/// For how long an evaluation is used again.
+#[derive(Clone, Copy, Debug)]
+pub enum Reuse {
+    /// While the readings would still be fresh when the caller that they are fetched for comes.
+    WhileFresh,
+    /// For as long as the evaluation that was sent then, which it has to be about as new as.
+    Beside(Instant),
+    /// For several times `--max-age`, as it is about the past or changes slowly.
+    Long,
+}
+
+/// Whose rate limiter a request waits for, and in which namespace's line.
+#[derive(Clone, Default)]
+pub struct Turn {
+    /// Without it, that of the endpoint.
+    pub member: Option<Arc<Context>>,
+    pub party: String,
+}
+
+pub struct Evaluated {
+    pub vector: Arc<Vector>,
+    pub sent_at: Instant,
+    pub took: Duration,
+    /// The metrics that the query reads, as matchers, once somebody has needed them.
+    pub metrics: OnceLock<Vec<String>>,
+    _reservation: Reservation,
+}
 
 #[derive(Clone)]
-struct Evaluation {
-    sent_at: Instant,
-    outcome: watch::Receiver<Option<Result<Arc<Vector>, Failure>>>,
+pub struct Evaluation {
+    pub sent_at: Instant,
+    outcome: watch::Receiver<Option<Result<Arc<Evaluated>, Failure>>>,
+}
+
+impl Evaluation {
+    pub async fn result(mut self) -> Result<Arc<Evaluated>, Failure> {
+        let outcome = self.outcome.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        outcome.unwrap_or(Err(Failure::Timeout))
+    }
 }
 
 pub struct PrometheusServer {
-    way: Way,
+    pub endpoint: Endpoint,
     /// Set for a store that several members share.
     pub cluster_label: Option<String>,
     settings: Settings,
     pub shared: Arc<Shared>,
-    evaluations: Mutex<HashMap<EvaluationKey, Evaluation>>,
-    pub liveness: Mutex<Liveness>,
+    evaluations: Mutex<HashMap<InstantQuery, Evaluation>>,
+    /// By cluster: when the latest request was sent that showed any series of it.
+    shown: Mutex<HashMap<String, Instant>>,
+}
+
+/// Whether Prometheus has understood the request, and will not evaluate it.
+pub fn is_refusal(failure: &Failure) -> bool {
+    failure.has_code(400) || failure.has_code(422)
 }
 
 impl PrometheusServer {
-    pub fn new(way: Way, cluster_label: Option<String>, context: &Context) -> Arc<Self> {
-        Arc::new(Self {
-            way,
-            cluster_label,
-            settings: context.settings,
-            shared: context.shared.clone(),
-            evaluations: Mutex::default(),
-            liveness: Mutex::default(),
-        })
+    pub fn new(endpoint: Endpoint, cluster_label: Option<String>, context: &Context) -> Arc<Self> {
+        let (settings, shared) = (context.settings, context.shared.clone());
+        let (evaluations, shown) = Default::default();
+        Arc::new(Self { endpoint, cluster_label, settings, shared, evaluations, shown })
     }
 
-    /// The result, and when it was asked for. A request takes one of the turns of `party`.
     pub async fn evaluate(
         self: &Arc<Self>,
-        query: &str,
-        namespace_label: &str,
-        party: &str,
-    ) -> Result<(Arc<Vector>, Instant), Failure> {
-        let Evaluation { sent_at, mut outcome } =
-            self.find_or_start((query.to_owned(), namespace_label.to_owned()), party)?;
-        let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-        Ok((outcome.unwrap_or(Err(Failure::Timeout))?, sent_at))
+        query: InstantQuery,
+        reuse: Reuse,
+        turn: Turn,
+    ) -> Result<Arc<Evaluated>, Failure> {
+        self.find_or_start(query, reuse, turn)?.result().await
     }
 
-    fn find_or_start(
+    pub fn find_or_start(
         self: &Arc<Self>,
-        key: EvaluationKey,
-        party: &str,
+        query: InstantQuery,
+        reuse: Reuse,
+        turn: Turn,
     ) -> Result<Evaluation, Failure> {
         let (mut evaluations, sent_at) = (self.evaluations.lock(), Instant::now());
-        match evaluations.get(&key) {
-            Some(known) if sent_at - known.sent_at < self.settings.max_age => {
-                return Ok(known.clone());
-            }
-            _ => {}
+        let max_age: Duration = self.settings.max_age;
+        let is_usable = |known: &&Evaluation| match reuse {
+            Reuse::WhileFresh => sent_at - known.sent_at < max_age,
+            Reuse::Beside(other) => other <= known.sent_at + max_age / 5,
+            Reuse::Long => true,
+        };
+        if let Some(known) = evaluations.get(&query).filter(is_usable) {
+            return Ok(known.clone());
         }
-        let mut reservation: Reservation = self.shared.memory.queries.of(party).reserve(0);
-        reservation.grow(EVALUATION_BYTES + 2 * key.0.len()).map_err(|_| Failure::Crowded)?;
+        let mut reservation: Reservation = self.shared.memory.queries.of(&turn.party).reserve(0);
+        reservation.grow(EVALUATION_BYTES + 2 * query.text.len()).map_err(|_| Failure::Crowded)?;
         let (sender, outcome) = watch::channel(None);
         let evaluation = Evaluation { sent_at, outcome };
-        evaluations.insert(key.clone(), evaluation.clone());
-        let (server, party): (Arc<Self>, String) = (self.clone(), party.to_owned());
+        evaluations.insert(query.clone(), evaluation.clone());
+        let server: Arc<Self> = self.clone();
         tokio::spawn(async move {
-            let (outcome, _reservation) = match server.send(&key, &party, sent_at).await {
-                Ok((vector, own)) => (Ok(vector), own),
-                Err(failure) => (Err(failure), Reservation::default()),
-            };
-            let end: Instant = if outcome.is_ok() {
-                sent_at + server.settings.max_age
-            } else {
-                Instant::now() + FAILURE_PAUSE
+            let outcome: Result<Evaluated, Failure> = server.send(&query, &turn, sent_at).await;
+            let end: Instant = match (&outcome, reuse) {
+                (Err(_), _) => Instant::now() + FAILURE_PAUSE,
+                // A little shorter than the cache keeps readings, so that its refresh gets new ones.
+                (Ok(it), Reuse::WhileFresh) => {
+                    sent_at + (max_age * 8 / 10).saturating_sub(it.took * 2).max(max_age / 4)
+                }
+                (Ok(_), Reuse::Beside(_)) => sent_at + max_age,
+                (Ok(_), Reuse::Long) => sent_at + max_age * 6,
             };
             sender.send_replace(Some(outcome.map(Arc::new)));
             sleep_until(end).await;
             drop(reservation);
             let mut evaluations = server.evaluations.lock();
-            if evaluations.get(&key).is_some_and(|current| current.sent_at == sent_at) {
-                evaluations.remove(&key);
+            if evaluations.get(&query).is_some_and(|current| current.sent_at == sent_at) {
+                evaluations.remove(&query);
             }
         });
         Ok(evaluation)
@@ -122,74 +161,91 @@ impl PrometheusServer {
 
     async fn send(
         &self,
-        (query, namespace_label): &EvaluationKey,
-        party: &str,
+        query: &InstantQuery,
+        turn: &Turn,
         sent_at: Instant,
-    ) -> Result<(Vector, Reservation), Failure> {
+    ) -> Result<Evaluated, Failure> {
+        let limiter =
+            turn.member.as_ref().map_or(self.endpoint.rate_limiter(), |it| &it.rate_limiter);
         // A longer wait for our own rate limiter would pass for a member that hangs.
-        let turn = timeout(
+        let wait = timeout(
             self.settings.member_timeout / 2,
-            self.rate_limiter().take_for(party, Priority::Urgent),
+            limiter.take_for(&turn.party, Priority::Urgent),
         );
-        turn.await.map_err(|_| Failure::RateLimited)?;
-        let reply: Reply =
-            self.get(&format!("query?query={}", url_escaped(query)), MAX_RESULT_BYTES).await?;
-        let labels: (Option<String>, String) =
-            (self.cluster_label.clone(), namespace_label.clone());
-        let size: usize = reply.size();
-        let vector: Vector =
-            reply.decode(move |body| reply::vector(body, labels.0.as_deref(), &labels.1)).await?;
-        self.liveness.lock().note_shown(vector.keys(), sent_at);
+        wait.await.map_err(|_| Failure::RateLimited)?;
+        let text: String = match self.cluster_label.as_ref().zip(query.member.as_ref()) {
+            Some((label, member)) => for_member(&query.text, label, member).ok_or_else(|| {
+                Failure::unaskable(
+                    "its query cannot be parsed, and so not be limited to one member",
+                )
+            })?,
+            None => query.text.clone(),
+        };
+        let time = query.time.map(|at| format!("&time={}.{:03}", at / 1_000, at % 1_000));
+        let request: String =
+            format!("query?query={}{}", url_escaped(&text), time.unwrap_or_default());
+        let reply: Reply = self.endpoint.get(&request, MAX_RESULT_BYTES).await?;
         // A result takes about as much as its JSON.
-        Ok((vector, self.reserve(size)))
+        let (size, cluster_label, split_by) =
+            (reply.size(), self.cluster_label.clone(), query.split_by.clone());
+        let vector: Vector = reply
+            .decode(move |body| reply::vector(body, cluster_label.as_deref(), &split_by))
+            .await?;
+        if query.is_witness && query.time.is_none() {
+            self.note_shown(
+                vector.keys().map(|it| query.member.as_ref().unwrap_or(it).as_str()),
+                sent_at,
+            );
+        }
+        let (vector, took, metrics) = (Arc::new(vector), sent_at.elapsed(), OnceLock::new());
+        Ok(Evaluated { vector, sent_at, took, metrics, _reservation: self.endpoint.reserve(size) })
+    }
+
+    /// The state of the scrapes, about as new as a request that was sent then. A store that refuses these
+    /// queries is like one that keeps no `up`.
+    pub async fn scrapes(self: &Arc<Self>, sent_at: Instant) -> Result<Scrapes, Failure> {
+        let read = async |text: String, reuse: Reuse| {
+            let query = InstantQuery { text, split_by: PART.to_owned(), ..InstantQuery::default() };
+            match self.evaluate(query, reuse, Turn::default()).await {
+                Err(failure) if is_refusal(&failure) => Ok(Arc::default()),
+                other => other.map(|it| it.vector.clone()),
+            }
+        };
+        let label: Option<&str> = self.cluster_label.as_deref();
+        let (parts, frequencies) = tokio::try_join!(
+            read(scrapes_query(label), Reuse::Beside(sent_at)),
+            read(frequency_query(label), Reuse::Long)
+        )?;
+        Ok(Scrapes { parts, frequencies })
     }
 
     pub async fn list(&self, series_query: &str) -> Result<Shapes, Failure> {
-        self.rate_limiter().take(Priority::Urgent).await;
+        self.endpoint.rate_limiter().take(Priority::Urgent).await;
         let (sent_at, start) =
             (Instant::now(), jiff::Timestamp::now().as_second() - LISTING_SECONDS);
         let request: String =
             format!("series?match%5B%5D={}&start={start}", url_escaped(series_query));
         let (reply, label) =
-            (self.get(&request, MAX_LISTING_BYTES).await?, self.cluster_label.clone());
+            (self.endpoint.get(&request, MAX_LISTING_BYTES).await?, self.cluster_label.clone());
         let shapes: Shapes =
             reply.decode(move |body| reply::shapes(body, label.as_deref())).await?;
-        self.liveness.lock().note_shown(shapes.iter().map(|(cluster, ..)| cluster), sent_at);
+        self.note_shown(shapes.iter().map(|(cluster, ..)| cluster.as_str()), sent_at);
         Ok(shapes)
     }
 
-    /// A failure leaves what is known as it is, which errs towards a missing share.
-    pub async fn check_liveness(self: &Arc<Self>) {
-        if let Ok((vector, sent_at)) =
-            self.evaluate(&scrapes_query(self.cluster_label.as_deref()), "", "").await
-        {
-            self.liveness.lock().note_scrapes(&vector, sent_at);
+    pub fn note_shown<'a>(&self, clusters: impl IntoIterator<Item = &'a str>, time: Instant) {
+        let mut shown = self.shown.lock();
+        for cluster in clusters {
+            let has_room: bool = shown.len() < MAX_CLUSTERS;
+            match shown.get_mut(cluster) {
+                Some(last) => *last = time.max(*last),
+                None if has_room => _ = shown.insert(cluster.to_owned(), time),
+                None => {}
+            }
         }
     }
 
-    /// Against the member that it belongs to. A store counts as a member of its own.
-    pub fn reserve(&self, bytes: usize) -> Reservation {
-        self.client().0.meter.as_ref().map(|meter| meter.quota.reserve(bytes)).unwrap_or_default()
-    }
-
-    fn rate_limiter(&self) -> &RateLimiter {
-        match &self.way {
-            Way::Proxy(connection, _) => &connection.context.rate_limiter,
-            Way::Direct(_, rate_limiter) => rate_limiter,
-        }
-    }
-
-    /// With the path under which Prometheus answers.
-    fn client(&self) -> (&Client, &str) {
-        match &self.way {
-            Way::Proxy(connection, path) => (&connection.client, path),
-            Way::Direct(client, _) => (client, ""),
-        }
-    }
-
-    async fn get(&self, request: &str, bytes: usize) -> Result<Reply, Failure> {
-        let (client, root) = self.client();
-        let limits = Limits { silence: LONGEST_REQUEST, total: LONGEST_REQUEST, bytes };
-        client.get(&format!("{root}/api/v1/{request}&{WHOLE_OR_NOTHING}"), JSON, limits).await
+    pub fn last_shown(&self, cluster: &str) -> Option<Instant> {
+        self.shown.lock().get(cluster).copied()
     }
 }

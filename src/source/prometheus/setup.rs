@@ -1,145 +1,158 @@
 //! One entry of `prometheus` in the config file.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail, ensure};
-use serde::Deserialize;
 
-use super::catalog::Lister;
-use super::promql::is_label_name;
-use super::rules::{NamedQuery, Rules};
-use super::server::{PrometheusServer, Way};
-use crate::client::Client;
-use crate::client::access::Access;
-use crate::client::reply::Meter;
-use crate::member::context::Settings;
-use crate::member::rate_limiter::RateLimiter;
+use super::Prometheus;
+use super::declaration::{Declaration, ReadFile};
+use super::endpoint::{Credentials, Endpoint};
+use super::lister::Lister;
+use super::promql::is_quotable;
+use super::rules::Rules;
+use super::server::PrometheusServer;
 use crate::model::labels::is_dns_subdomain;
-use crate::model::text::{decode_file, is_path_segment, url_escaped};
+use crate::model::text::{is_path_segment, url_escaped};
 use crate::source::connection::Connection;
-
-#[derive(Clone, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Declaration {
-    /// Patterns; without them it is for all.
-    pub members: Option<Vec<String>>,
-    service: Option<String>,
-    url: Option<String>,
-    cluster_label: Option<String>,
-    ca_file: Option<PathBuf>,
-    token_file: Option<PathBuf>,
-    headers: Option<BTreeMap<String, String>>,
-    adapter_rules: Option<PathBuf>,
-    queries: Option<Vec<NamedQuery>>,
-}
 
 /// A declaration that has been checked, with its files read.
 pub struct Setup {
     place: Location,
     rules: Arc<Rules>,
+    /// What `rules` was made from.
+    origin: (Declaration, Option<Vec<u8>>),
 }
 
 enum Location {
     /// The path of a Service's proxy, in each member.
     Service(String),
-    Store {
-        client: Client,
-        cluster_label: String,
-        shared: OnceLock<Arc<Lister>>,
-    },
+    Url(Box<Credentials>, OnceLock<Arc<Lister>>),
 }
-
-type ReadFile<'a> = &'a mut dyn FnMut(&Path) -> anyhow::Result<Vec<u8>>;
 
 impl Setup {
     pub fn load(declared: &Declaration, read: ReadFile<'_>) -> anyhow::Result<Self> {
-        let Declaration { service, url, cluster_label, ca_file, token_file, headers, .. } =
-            declared;
         ensure!(declared.members.as_ref().is_none_or(|it| !it.is_empty()), "`members` is empty");
-        let place: Location = match (service, url) {
+        let place: Location = match (&declared.service, &declared.url) {
             (Some(service), None) => {
                 ensure!(
-                    cluster_label.is_none()
-                        && ca_file.is_none()
-                        && token_file.is_none()
-                        && headers.is_none(),
-                    "clusterLabel, caFile, tokenFile and headers go with `url`, not with `service`"
+                    !declared.has_url_fields(),
+                    "clusterLabel, clusterNames and credentials go with `url`, not with `service`"
                 );
                 Location::Service(proxy_path(service).with_context(|| {
                     format!("service: found {service:?}, expected NAMESPACE/NAME:PORT or NAMESPACE/https:NAME:PORT")
                 })?)
             }
-            (None, Some(url)) => store(declared, url, read)?,
+            (None, Some(url)) => {
+                Location::Url(Box::new(declared.credentials(url, read)?), OnceLock::new())
+            }
             _ => bail!("it needs either `service` or `url`"),
         };
-        let mut rules: Rules = match &declared.adapter_rules {
-            Some(path) => {
-                Rules::of_adapter(&read(path)?).with_context(|| path.display().to_string())?
+        let file: Option<Vec<u8>> = declared.adapter_rules.as_deref().map(read).transpose()?;
+        let mut rules: Rules = match declared.adapter_rules.as_ref().zip(file.as_ref()) {
+            Some((path, bytes)) => {
+                Rules::of_adapter(bytes).with_context(|| path.display().to_string())?
             }
             None => Rules::default(),
         };
-        rules.set_queries(declared.queries.clone().unwrap_or_default())?;
+        rules.set_queries(
+            declared.queries.clone().unwrap_or_default(),
+            declared.cluster_label.as_deref(),
+        )?;
         ensure!(
-            declared.adapter_rules.is_some() || !rules.queries.is_empty(),
+            file.is_some() || !rules.queries.is_empty(),
             "it needs `queries` or `adapterRules`"
         );
-        Ok(Self { place, rules: Arc::new(rules) })
+        let setup = Self { place, rules: Arc::new(rules), origin: (declared.clone(), file) };
+        setup.check_members()?;
+        Ok(setup)
     }
 
-    pub fn is_store(&self) -> bool {
-        matches!(self.place, Location::Store { .. })
+    /// No series may count for two members.
+    fn check_members(&self) -> anyhow::Result<()> {
+        let ((declared, file), queries) = (&self.origin, &self.rules.queries);
+        if !self.is_direct() {
+            ensure!(
+                queries.iter().all(|it| !it.is_fleet_wide),
+                "`scope: fleet` needs the `url` of a store that has the whole fleet"
+            );
+            return Ok(());
+        }
+        let Some(label) = &declared.cluster_label else {
+            let is_for_one: bool =
+                matches!(declared.members.as_deref(), Some([only]) if !only.contains('*'));
+            ensure!(
+                declared.cluster_names.is_none()
+                    && (is_for_one || file.is_none() && queries.iter().all(|it| it.is_fleet_wide)),
+                "`url` needs `clusterLabel`, the name of the label that tells the members apart, or `members` with one name"
+            );
+            return Ok(());
+        };
+        ensure!(is_quotable(label), "clusterLabel: {label:?} is no label's name");
+        let pairs = || declared.cluster_names.iter().flatten();
+        for (member, value) in pairs() {
+            ensure!(!value.is_empty(), "clusterNames: the name of {member} is empty");
+            ensure!(
+                pairs().filter(|(_, other)| *other == value).count() == 1,
+                "clusterNames: {value:?} is given to two members"
+            );
+        }
+        Ok(())
     }
 
-    /// All members of a store get the same one.
-    pub(super) fn lister(&self, connection: &Arc<Connection>) -> Arc<Lister> {
-        let settings: Settings = connection.context.settings;
-        let start = |way: Way, cluster_label: Option<String>| {
-            Lister::new(
-                PrometheusServer::new(way, cluster_label, &connection.context),
-                self.rules.clone(),
-            )
+    /// Whether it needs no route to the member.
+    pub fn is_direct(&self) -> bool {
+        matches!(self.place, Location::Url(..))
+    }
+
+    /// The values of the cluster label that may mean the member that goes by `names`. At least one.
+    pub(super) fn cluster_names(&self, names: &[String]) -> Vec<String> {
+        let declared: &Declaration = &self.origin.0;
+        let pairs = || declared.cluster_names.iter().flatten();
+        let given =
+            pairs().find(|(member, _)| names.iter().any(|it| it.eq_ignore_ascii_case(member)));
+        let free = names.iter().filter(|name| pairs().all(|(_, taken)| taken != *name));
+        match (given, free.cloned().collect::<Vec<String>>()) {
+            _ if declared.cluster_label.is_none() => vec![String::new()],
+            (Some((_, value)), _) => vec![value.clone()],
+            (None, own) if own.is_empty() => vec!["(given to another member)".to_owned()],
+            (None, own) => own,
+        }
+    }
+
+    /// All members of a store get the same one. What the `previous` one has found out is kept where only
+    /// credentials or other parts of the config file have changed.
+    pub fn lister(
+        &self,
+        connection: &Arc<Connection>,
+        previous: Option<&Prometheus>,
+    ) -> Arc<Lister> {
+        let kept =
+            previous.filter(|it| it.setup.origin == self.origin).map(|it| it.view.lister.clone());
+        let start = |endpoint: Endpoint| {
+            let server = PrometheusServer::new(
+                endpoint,
+                self.origin.0.cluster_label.clone(),
+                &connection.context,
+            );
+            Lister::new(server, self.rules.clone())
         };
         match &self.place {
-            Location::Service(path) => start(Way::Proxy(connection.clone(), path.clone()), None),
-            Location::Store { client, cluster_label, shared } => {
-                let way = || {
-                    let meter = Meter::new(connection.context.quota.sibling());
-                    Way::Direct(
-                        client.clone().metered(Some(meter)),
-                        Box::new(RateLimiter::new(settings.qps, settings.burst)),
-                    )
-                };
-                shared.get_or_init(|| start(way(), Some(cluster_label.clone()))).clone()
+            Location::Service(path) => {
+                kept.unwrap_or_else(|| start(Endpoint::Proxy(connection.clone(), path.clone())))
+            }
+            Location::Url(credentials, shared) => {
+                let renewed = || kept.inspect(|it| it.server.endpoint.renew(credentials));
+                shared
+                    .get_or_init(|| {
+                        renewed().unwrap_or_else(|| {
+                            start(Endpoint::direct(credentials, &connection.context))
+                        })
+                    })
+                    .clone()
             }
         }
     }
-}
-
-fn store(declared: &Declaration, url: &str, read: ReadFile<'_>) -> anyhow::Result<Location> {
-    let cluster_label: String =
-        declared.cluster_label.clone().filter(|it| is_label_name(it)).context(
-            "`url` needs `clusterLabel`, the name of the label that tells the members apart",
-        )?;
-    let mut read_token = |path: &Path| {
-        let text: Option<String> = decode_file(&read(path)?).map(|text| text.trim().to_owned());
-        text.filter(|it| !it.is_empty())
-            .with_context(|| format!("{} holds no token", path.display()))
-    };
-    let access = Access {
-        server: url.to_owned(),
-        token: declared.token_file.as_deref().map(&mut read_token).transpose()?,
-        ca_bundle: declared.ca_file.as_deref().map(read).transpose()?,
-        headers: declared.headers.clone().into_iter().flatten().collect(),
-        ..Access::default()
-    };
-    Ok(Location::Store {
-        client: Client::checked(&access)?,
-        cluster_label,
-        shared: OnceLock::new(),
-    })
 }
 
 /// `service` may end in a path prefix.
@@ -157,13 +170,6 @@ fn proxy_path(service: &str) -> Option<String> {
         .into_iter()
         .all(is_dns_subdomain)
         .then(|| format!("/api/v1/namespaces/{namespace}/services/{target}/proxy{prefix}"))
-}
-
-/// Shows no field, since a header can hold a credential.
-impl fmt::Debug for Declaration {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Declaration").finish_non_exhaustive()
-    }
 }
 
 impl fmt::Debug for Setup {
@@ -205,6 +211,15 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_is_given_to_one_member_is_no_other_ones() {
+        let entry = "{url: 'http://p', clusterLabel: c, clusterNames: {Member1: west}, queries: [{name: a, query: b}]}";
+        let setup =
+            Setup::load(&serde_saphyr::from_str(entry).unwrap(), &mut |_| unreachable!()).unwrap();
+        let names = |own: [&str; 2]| setup.cluster_names(&own.map(str::to_owned));
+        assert_eq!([names(["member1", "admin"]), names(["west", "other"])], [["west"], ["other"]]);
+    }
+
+    #[test]
     fn a_mistake_is_named_and_a_credential_is_not() {
         let queries = "queries: [{name: a, query: b}]";
         for (entry, cause) in [
@@ -228,6 +243,33 @@ mod tests {
             (
                 "service: m/p:1, queries: [{name: a, query: b}, {name: A, query: c}]".to_owned(),
                 "twice",
+            ),
+            (format!("url: 'http://p', members: ['a*'], {queries}"), "with one name"),
+            (
+                format!(
+                    "url: 'http://p', clusterLabel: c, clusterNames: {{a: x, b: x}}, {queries}"
+                ),
+                "two members",
+            ),
+            (format!("url: 'http://p', members: [a], username: u, {queries}"), "passwordFile"),
+            (format!("url: 'http://p', members: [a], certFile: c, {queries}"), "keyFile"),
+            (
+                format!(
+                    "url: 'http://p', members: [a], google: {{}}, sigv4: {{region: r}}, {queries}"
+                ),
+                "only one of",
+            ),
+            (
+                format!("url: 'http://p', members: [a], sigv4: {{region: 'a/b'}}, {queries}"),
+                "region",
+            ),
+            (
+                "service: m/p:1, queries: [{name: a, query: b, scope: Fleet}]".to_owned(),
+                "needs the `url`",
+            ),
+            (
+                "service: m/p:1, queries: [{name: a, query: b, scope: all}]".to_owned(),
+                "member or fleet",
             ),
             ("service: m/p:1, queries: [{name: a/b, query: c}]".to_owned(), "no metric's name"),
             ("service: m/p:1, queries: [{name: a, query: ' '}]".to_owned(), "is empty"),

@@ -1,38 +1,34 @@
-//! The part of Go's templates that prometheus-adapter's queries use, between `<<` and `>>`.
+//! prometheus-adapter's queries: Go templates between `<<` and `>>`.
 
-use anyhow::{Context, bail, ensure};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
 
-use super::promql::Matchers;
+use anyhow::{anyhow, ensure};
+use gotmpl::Value;
+use parking_lot::Mutex;
+use regex::{Captures, Regex};
+
+use super::analysis::{Traits, is_by_object};
+use super::promql::{ANY, Matchers, TRACER, is_metric_name, label_text, outside_strings};
 use crate::model::failure::Failure;
 
-const MAX_DEPTH: usize = 4;
+/// Names that no rule has, for the queries that are only analysed.
+const SOME_OBJECTS: [&str; 2] = ["fleet-metrics-one", "fleet-metrics-two"];
+const SOME_SERIES: &str = "fleet_metrics_series";
 
-#[derive(Debug)]
-pub struct Template(Vec<Piece>);
+/// An action that only puts a field in its place, so that no caller can change the query's form.
+static SUBSTITUTION: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    let field = r#"\.(Series|LabelMatchers|GroupBy|LabelValuesByName\.\w+)|index\s+\.LabelValuesByName\s+["`][^"`]*["`]"#;
+    Regex::new(&format!(r"<<-?\s*({field})\s*-?>>")).ok()
+});
+static SERIES_SELECTOR: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(&format!(r#"(["'`]?)([\w:]*{SOME_SERIES}[\w:]*)(\s*\{{)?"#)).ok());
 
-#[derive(Debug)]
-enum Piece {
-    Text(String),
-    Variable(Variable),
-    /// One entry of `.LabelValuesByName`, inside a matcher's string.
-    Value {
-        label: String,
-        is_regex: bool,
-    },
-    /// Repeated for each label of `.GroupBySlice`.
-    Range(Template),
-    If(Variable, Template, Template),
-}
-
-#[derive(Debug)]
-enum Variable {
-    Series,
-    LabelMatchers,
-    GroupBy,
-    GroupByAt(usize),
-    /// The label of the enclosing `range`.
-    Dot,
-    Value(String),
+pub struct Template {
+    parsed: gotmpl::Template,
+    has_fixed_form: bool,
+    /// By the labels that were asked about, of which a rule has few.
+    plans: Mutex<HashMap<Vec<String>, Sharing>>,
 }
 
 pub struct Arguments<'a> {
@@ -41,162 +37,136 @@ pub struct Arguments<'a> {
     pub group_by: &'a [&'a str],
 }
 
-struct TemplateParser<'a> {
-    rest: &'a str,
-    /// The text so far, with a letter for each action.
-    seen: String,
+/// How far the queries of one template can be shared.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sharing {
+    pub traits: Traits,
+    /// Whether one query can ask for all objects.
+    pub is_by_object: bool,
+}
+
+pub fn go_template(text: &str) -> anyhow::Result<gotmpl::Template> {
+    // Go gives an empty string for a key that a map of strings lacks.
+    let index = |arguments: &[Value]| match arguments {
+        [whole, key] => whole.index(key).map(|it| if it == Value::Nil { "".into() } else { it }),
+        _ => Err(gotmpl::TemplateError::Exec("index needs two arguments".to_owned())),
+    };
+    let template = gotmpl::Template::new("").delims("<<", ">>").max_range_iters(1_000);
+    template.func("index", index).parse(text).map_err(|error| anyhow!("{error}"))
 }
 
 impl Template {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         ensure!(!text.trim().is_empty(), "it is empty");
-        let (template, ending) =
-            TemplateParser { rest: text, seen: String::new() }.block(0, false)?;
-        ensure!(ending.is_empty(), "<<{ending}>> belongs to nothing");
-        Ok(template)
+        let has_fixed_form: bool =
+            SUBSTITUTION.as_ref().is_some_and(|it| !it.replace_all(text, " ").contains("<<"));
+        Ok(Self { parsed: go_template(text)?, has_fixed_form, plans: Mutex::default() })
     }
 
     pub fn render(&self, arguments: &Arguments<'_>) -> Result<String, Failure> {
-        self.render_at(arguments, "")
-    }
-
-    fn render_at(&self, arguments: &Arguments<'_>, dot: &str) -> Result<String, Failure> {
-        let Arguments { series, matchers, group_by } = arguments;
-        let field = |field: &Variable| match field {
-            Variable::Series => (*series).to_owned(),
-            Variable::LabelMatchers => matchers.text(),
-            Variable::GroupBy => group_by.join(","),
-            Variable::GroupByAt(position) => {
-                group_by.get(*position).copied().unwrap_or_default().to_owned()
-            }
-            Variable::Dot => dot.to_owned(),
-            Variable::Value(label) => matchers.value(label, true).unwrap_or_default(),
-        };
-        let render = |piece: &Piece| match piece {
-            Piece::Text(text) => Ok(text.clone()),
-            Piece::Variable(own) => Ok(field(own)),
-            Piece::Value { label, is_regex } => matchers.value(label, *is_regex).ok_or_else(|| {
-                Failure::unaskable(format!(
-                    "its rule needs one value of {label}; compare it with =~"
-                ))
-            }),
-            Piece::Range(body) => {
-                group_by.iter().map(|label| body.render_at(arguments, label)).collect()
-            }
-            Piece::If(test, _, otherwise) if field(test).is_empty() => {
-                otherwise.render_at(arguments, dot)
-            }
-            Piece::If(_, then, _) => then.render_at(arguments, dot),
-        };
-        self.0.iter().map(render).collect()
-    }
-}
-
-impl<'a> TemplateParser<'a> {
-    /// Returns the action that ended it: `end`, `else`, or none.
-    fn block(&mut self, depth: usize, in_range: bool) -> anyhow::Result<(Template, &'a str)> {
-        ensure!(depth <= MAX_DEPTH, "it is nested too deeply");
-        let mut pieces: Vec<Piece> = Vec::new();
-        loop {
-            let (text, action) = self.next()?;
-            pieces.push(Piece::Text(text.to_owned()));
-            self.seen.push_str(text);
-            let words: Vec<&str> = action.unwrap_or_default().split_whitespace().collect();
-            let field = |words: &[&str]| {
-                parse_field(words, in_range).with_context(|| {
-                    format!("<<{}>> cannot be evaluated", action.unwrap_or_default())
-                })
-            };
-            let piece: Piece = match words[..] {
-                [] if action.is_none() => return Ok((Template(pieces), "")),
-                [ending @ ("end" | "else")] => return Ok((Template(pieces), ending)),
-                [first, ..] if first.starts_with("/*") => continue,
-                ["range", ".GroupBySlice"] => Piece::Range(self.last_block(depth + 1, true)?),
-                ["if", ref test @ ..] => match (field(test)?, self.block(depth + 1, in_range)?) {
-                    (test, (then, "end")) => Piece::If(test, then, Template(Vec::new())),
-                    (test, (then, "else")) => {
-                        Piece::If(test, then, self.last_block(depth + 1, in_range)?)
-                    }
-                    _ => bail!("an <<end>> is missing"),
-                },
-                _ => match field(&words)? {
-                    Variable::Value(label) => self.value(label, &mut pieces)?,
-                    other => Piece::Variable(other),
-                },
-            };
-            pieces.push(piece);
-            self.seen.push('x');
+        let traced: String =
+            self.execute(&Arguments { matchers: &arguments.matchers.traced(), ..*arguments })?;
+        if outside_strings(&traced).contains(TRACER) {
+            return Err(Failure::unaskable("its rule puts a value of the request outside quotes"));
         }
-    }
-
-    fn last_block(&mut self, depth: usize, in_range: bool) -> anyhow::Result<Template> {
-        let (template, ending) = self.block(depth, in_range)?;
-        ensure!(ending == "end", "an <<end>> is missing");
-        Ok(template)
-    }
-
-    /// The text up to the next action, and that action.
-    fn next(&mut self) -> anyhow::Result<(&'a str, Option<&'a str>)> {
-        let Some((text, rest)) = self.rest.split_once("<<") else {
-            return Ok((std::mem::take(&mut self.rest), None));
-        };
-        let (action, rest) = rest.split_once(">>").context("a << is not closed")?;
-        let (text, action) =
-            action.strip_prefix("- ").map_or((text, action), |it| (text.trim_end(), it));
-        let (action, rest) =
-            action.strip_suffix(" -").map_or((action, rest), |it| (it, rest.trim_start()));
-        self.rest = rest;
-        Ok((text, Some(action.trim())))
-    }
-
-    /// A caller's values may stand only in a matcher's string. Where they are all of it, `=` becomes
-    /// `=~`, since we ask for all objects at once.
-    fn value(&mut self, label: String, pieces: &mut [Piece]) -> anyhow::Result<Piece> {
-        let misplaced =
-            || format!("the values of {label} are not inside the quotes of a label matcher");
-        let (start, quote): (usize, char) = open_string(&self.seen).with_context(misplaced)?;
-        let before: &str = self.seen[..start].trim_end();
-        let mut is_regex: bool = before.ends_with("=~") || before.ends_with("!~");
-        ensure!(is_regex || before.ends_with('='), misplaced());
-        let is_all: bool = start + 1 == self.seen.len() && self.rest.starts_with(quote);
-        if let Some(Piece::Text(text)) = pieces.last_mut().filter(|_| is_all && !is_regex)
-            && let Some(head) = text.trim_end_matches(quote).trim_end().strip_suffix('=')
+        let mut text: String = self.execute(arguments)?;
+        // A rule that compares with `=` was written for one value, and would find nothing for several.
+        for value in
+            arguments.matchers.values_by_name().values().filter(|it| it.contains('|') || *it == ANY)
         {
-            *text = format!("{head}{}{quote}", if head.ends_with('!') { "~" } else { "=~" });
-            is_regex = true;
+            for quoted in ["\"", "'", " \""].map(|quote| format!("{quote}{value}{}", quote.trim()))
+            {
+                text = text
+                    .replace(&format!("!={quoted}"), &format!("!~{quoted}"))
+                    .replace(&format!("={quoted}"), &format!("=~{quoted}"));
+            }
         }
-        Ok(Piece::Value { label, is_regex })
+        Ok(text)
+    }
+
+    fn execute(
+        &self,
+        Arguments { series, matchers, group_by }: &Arguments<'_>,
+    ) -> Result<String, Failure> {
+        let group_by: Vec<String> = group_by.iter().map(|label| label_text(label)).collect();
+        let values = matchers
+            .values_by_name()
+            .into_iter()
+            .map(|(label, value)| (label.to_owned(), value.into()));
+        let is_plain: bool = series.is_empty() || is_metric_name(series);
+        let fields: [(&str, Value); 5] = [
+            ("Series", if is_plain { *series } else { SOME_SERIES }.into()),
+            ("LabelMatchers", matchers.text().into()),
+            ("LabelValuesByName", values.collect::<BTreeMap<String, Value>>().into()),
+            ("GroupBy", group_by.join(",").into()),
+            ("GroupBySlice", group_by.into_iter().map(Value::from).collect::<Vec<Value>>().into()),
+        ];
+        let text: String = (self.parsed)
+            .execute_to_string(&Value::from_entries(
+                fields.map(|(name, value)| (name.to_owned(), value)),
+            ))
+            .map_err(|error| Failure::unaskable(format!("its rule's template fails: {error}")))?;
+        Ok(if is_plain { text } else { with_quoted_series(&text, series) })
+    }
+
+    /// For queries that are grouped by `group_by`, and that could ask for all values of each of
+    /// `object_labels` at once.
+    pub fn sharing(
+        &self,
+        object_labels: &[&str],
+        group_by: &[&str],
+        cluster_label: Option<&str>,
+    ) -> Sharing {
+        let labels = object_labels.iter().chain(&[""]).chain(group_by);
+        let key: Vec<String> = labels.map(|label| (*label).to_owned()).collect();
+        *self.plans.lock().entry(key).or_insert_with(|| {
+            let render = |narrowed: Option<&str>, cluster_label: Option<&str>| {
+                // A rule needs some matcher for its commas to be valid.
+                let mut matchers = Matchers::default().having("fleet_metrics_label");
+                for label in object_labels {
+                    matchers = match narrowed == Some(label) {
+                        true => matchers.among(label, SOME_OBJECTS).unwrap_or_default(),
+                        false => matchers.having(label),
+                    };
+                }
+                let group_by: Vec<&str> = group_by.iter().copied().chain(cluster_label).collect();
+                self.render(&Arguments {
+                    series: SOME_SERIES,
+                    matchers: &matchers,
+                    group_by: &group_by,
+                })
+                .unwrap_or_default()
+            };
+            let is_separable = |label: &&str| {
+                is_by_object(&render(Some(label), None), label, &SOME_OBJECTS.join("|"))
+            };
+            let is_by_member: bool =
+                Traits::of(&render(None, cluster_label), cluster_label).is_by_member;
+            Sharing {
+                traits: Traits {
+                    is_by_member: is_by_member && self.has_fixed_form,
+                    ..Traits::of(&render(None, None), None)
+                },
+                is_by_object: self.has_fixed_form && object_labels.iter().all(is_separable),
+            }
+        })
     }
 }
 
-fn parse_field(words: &[&str], in_range: bool) -> Option<Variable> {
-    Some(match words {
-        [".Series"] if !in_range => Variable::Series,
-        [".LabelMatchers"] if !in_range => Variable::LabelMatchers,
-        [".GroupBy"] if !in_range => Variable::GroupBy,
-        ["."] if in_range => Variable::Dot,
-        ["index", ".GroupBySlice", position] => Variable::GroupByAt(position.parse().ok()?),
-        ["index", ".LabelValuesByName", label] if label.starts_with(['"', '`']) => {
-            Variable::Value(label.trim_matches(['"', '`']).to_owned())
+/// A name with dots cannot stand before the braces.
+fn with_quoted_series(text: &str, series: &str) -> String {
+    let selector = |found: &Captures<'_>| {
+        let name: String = found[2].replace(SOME_SERIES, series);
+        match (&found[1], found.get(3)) {
+            ("", Some(_)) => format!("{{__name__=\"{name}\","),
+            ("", None) => format!("{{__name__=\"{name}\"}}"),
+            (quote, brace) => format!("{quote}{name}{}", brace.map_or("", |it| it.as_str())),
         }
-        [path] => Variable::Value(path.strip_prefix(".LabelValuesByName.")?.to_owned()),
-        _ => return None,
-    })
-}
-
-/// Where the PromQL string that is open at the end of `text` begins, and its quote.
-fn open_string(text: &str) -> Option<(usize, char)> {
-    let (mut open, mut characters): (Option<(usize, char)>, _) = (None, text.char_indices());
-    while let Some((position, character)) = characters.next() {
-        match (open, character) {
-            (None, '"' | '\'' | '`') => open = Some((position, character)),
-            (None, '#') => _ = characters.find(|(_, next)| *next == '\n'),
-            (Some((_, '"' | '\'')), '\\') => _ = characters.next(),
-            (Some((_, quote)), _) if quote == character => open = None,
-            _ => {}
-        }
-    }
-    open
+    };
+    SERIES_SELECTOR
+        .as_ref()
+        .map(|it| it.replace_all(text, selector).into_owned())
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -205,49 +175,72 @@ mod tests {
 
     use super::*;
 
-    fn render(template: &str) -> String {
-        let matchers = Matchers::of(&"verb in (a.b,c)".parse().unwrap()).unwrap().unwrap();
-        let matchers = matchers.in_namespace("ns", "shop").unwrap().having("pod");
-        let arguments =
-            Arguments { series: "hits", matchers: &matchers, group_by: &["pod", "cluster"] };
-        match Template::parse(template) {
-            Ok(template) => template.render(&arguments).unwrap_or_else(|cause| cause.to_string()),
-            Err(error) => format!("{error:#}"),
-        }
+    fn render(template: &str, series: &str, selector: &str) -> Result<String, String> {
+        let matchers =
+            Matchers::of(&selector.parse().unwrap(), |key| key == "a.b").unwrap().unwrap();
+        let matchers = matchers.among("ns", ["shop"]).unwrap().having("pod");
+        let arguments = Arguments { series, matchers: &matchers, group_by: &["pod", "cluster"] };
+        let template = Template::parse(template).map_err(|error| error.to_string())?;
+        template.render(&arguments).map_err(|cause| cause.to_string())
     }
 
     #[test]
-    fn what_is_evaluated_and_what_is_refused() {
+    fn go_templates_are_evaluated() {
         for (template, expected) in [
             (
                 "sum(<<.Series>>{<< .LabelMatchers >>}) by (<<.GroupBy>>)",
                 r#"sum(hits{verb=~"a[.]b|c",ns="shop",pod!=""}) by (pod,cluster)"#,
             ),
             ("a <<- /* why */ ->>\n b<<index .GroupBySlice 1>>", "abcluster"),
-            ("<<range .GroupBySlice>><<.>>;<<end>>", "pod;cluster;"),
-            ("<<if .LabelValuesByName.x>>a<<else>>b<<end>><<if .Series>>c<<end>>", "bc"),
-            (r#"{p = "<<index .LabelValuesByName "pod">>"}"#, r#"{p =~".+"}"#),
-            ("{v!='<<.LabelValuesByName.verb>>'}", "{v!~'(?:a[.]b|c)'}"),
-            (r#"{q="<<.LabelValuesByName.ns>>-jobs"}"#, r#"{q="shop-jobs"}"#),
+            ("<<range $at, $it := .GroupBySlice>><<if $at>>;<<end>><<$it>><<end>>", "pod;cluster"),
+            ("<<if .LabelValuesByName.x>>a<<else>>b<<end>><<if eq .Series `hits`>>c<<end>>", "bc"),
             (
-                r#"{q="x-<<.LabelValuesByName.pod>>"}"#,
-                "cannot be asked: its rule needs one value of pod; compare it with =~",
+                r#"<<.Series | printf "%s_sum">>{<<with index .LabelValuesByName "ns">>n="<<.>>"<<end>>}"#,
+                r#"hits_sum{n="shop"}"#,
             ),
+            (r#"{p = "<<index .LabelValuesByName "pod">>"}"#, r#"{p =~ ".+"}"#),
+            ("{v!='<<.LabelValuesByName.verb>>'}", "{v!~'a.b|c'}"),
             (
-                r#"{a="\""} > <<.LabelValuesByName.verb>>"#,
-                "the values of verb are not inside the quotes of a label matcher",
+                r#"{q="<<.LabelValuesByName.ns>>-jobs<<index .LabelValuesByName "x">>"}"#,
+                r#"{q="shop-jobs"}"#,
             ),
-            (
-                r#"f("<<.LabelValuesByName.verb>>")"#,
-                "the values of verb are not inside the quotes of a label matcher",
-            ),
-            ("<<.Series | printf>>", "<<.Series | printf>> cannot be evaluated"),
-            ("<<.Serie>>", "<<.Serie>> cannot be evaluated"),
-            ("<<if .Series>>", "an <<end>> is missing"),
-            ("<<end>>", "<<end>> belongs to nothing"),
-            ("<<.Series", "a << is not closed"),
+            (r#"f("<<.LabelValuesByName.ns>>")"#, r#"f("shop")"#),
         ] {
-            assert_eq!(render(template), expected);
+            assert_eq!(render(template, "hits", "verb in (a.b,c)").unwrap(), expected);
+        }
+        for bad in [
+            "<<if .Series>>",
+            "<<end>>",
+            "<<.Series",
+            "<<unknown .Series>>",
+            r#"{a="\""} > <<.LabelValuesByName.ns>>"#,
+        ] {
+            assert!(render(bad, "hits", "").is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn names_with_dots_are_quoted() {
+        let template =
+            r#"<<.Series>>_sum{<<.LabelMatchers>>} / <<.Series>> + {__name__="<<.Series>>"}"#;
+        assert_eq!(
+            render(template, "http.hits", "a.b=c,d.e!=f").unwrap(),
+            r#"{__name__="http.hits_sum","a.b"="c",ns="shop",pod!=""} / {__name__="http.hits"} + {__name__="http.hits"}"#
+        );
+    }
+
+    #[test]
+    fn only_a_template_of_one_form_is_shared() {
+        for (template, expected) in [
+            ("sum(<<.Series>>{<<.LabelMatchers>>,a='b'}) by (<<.GroupBy>>)", (true, true)),
+            (r#"x{pod="<<index .LabelValuesByName "pod">>"}"#, (true, true)),
+            ("sum by (pod) (x{<<.LabelMatchers>>})", (true, false)),
+            (r#"x{pod=~"<<.LabelValuesByName.pod>>-.*"}"#, (false, true)),
+            ("<<if .LabelValuesByName.all>>sum<<end>>(x{<<.LabelMatchers>>})", (false, false)),
+        ] {
+            let sharing =
+                Template::parse(template).unwrap().sharing(&["pod"], &["pod"], Some("cluster"));
+            assert_eq!((sharing.is_by_object, sharing.traits.is_by_member), expected, "{template}");
         }
     }
 
@@ -255,10 +248,12 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn any_text_is_refused_or_fully_evaluated(
-            text in r#"(<<(-? ?)(\.Series|\.|end|else|if \.Series|range \.GroupBySlice|\.LabelValuesByName\.ns)( -)?>>|[é"'=~\\# ]){1,12}"#,
+        fn a_callers_text_stays_a_quoted_value(
+            text in r#"(<<(\.Series|\.LabelMatchers|\.LabelValuesByName\.k|slice \.LabelValuesByName\.k 1)>>|["'`=~\\#\n {}]){1,10}"#,
+            value in "Q[Q.-]{0,3}Q",
         ) {
-            prop_assert!(Template::parse(&text).is_err() || !render(&text).contains("<<"));
+            let rendered = render(&text, "hits", &format!("k={value}")).unwrap_or_default();
+            prop_assert!(!outside_strings(&rendered).contains('Q'), "{}", rendered);
         }
     }
 }

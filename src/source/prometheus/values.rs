@@ -1,202 +1,278 @@
-//! Custom and external metrics, from named queries and from prometheus-adapter's rules.
+//! Custom and external metrics: which PromQL answers a query, and what stands in for lost series.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::catalog::{NAMESPACE_LABEL, subject};
-use super::objects::ObjectName;
+use tokio::time::Instant;
+
+use super::MergeRules;
+use super::catalog::{MetricNames, NAMESPACE_LABEL, Origin};
+use super::items::{Form, Items};
+use super::liveness::Pulse;
+use super::losses::{self, LostSeries};
 use super::promql::Matchers;
-use super::reply::VectorPoint;
 use super::resources::GroupResource;
-use super::rules::AdapterRule;
-use super::view::{MemberPoints, MemberView};
+use super::rules::{AdapterRule, NamedQuery};
+use super::template::{Arguments, Sharing};
+use super::view::{MemberView, Observation, Promql, is_too_much, stopped};
 use crate::member::source::{FetchProgress, Fetched};
 use crate::model::failure::Failure;
-use crate::model::query::{Pick, Query, Series};
-use crate::model::readings::{MissingSample, Readings};
+use crate::model::labels::Labels;
+use crate::model::query::{Api, Pick, Query, Series};
+use crate::model::readings::{Interruption, MissingSample, Readings};
 use crate::model::selector::Selector;
-use crate::model::value::{CustomValue, ExternalValue, Merge, Reading, ValueContext};
+use crate::model::value::{Merge, Nature};
 
-/// A series' reading under its object's key.
-type Found<'a> = (ObjectName<'a>, Option<Reading>);
+const TARGET_DOWN: &str = "Prometheus cannot scrape a target that had this metric";
 
-pub async fn custom(view: &MemberView, query: &Query, progress: &FetchProgress) -> Fetched {
-    let Series::Custom { resource, metric, selector } = &query.series else { return Ok(None) };
-    let resource = GroupResource::of_path(resource);
-    if resource.is_namespaced != query.namespace.is_some() {
-        return Ok(None);
-    }
-    let (namespace, home) =
-        (query.namespace.as_deref().unwrap_or_default(), query.home_namespace());
-    if let Some(named) = view.rules().queries.iter().find(|named| named.name == *metric) {
-        let points: MemberPoints<'_> = evaluate_named(view, &named.query, progress).await?;
-        let found = points.within(home).filter(|point| selector.matches(&point.labels)).filter_map(
-            |point| {
-                let (_, name) = subject(point)
-                    .filter(|(own, _)| *own == resource.plural && resource.group.is_empty())?;
-                Some(((namespace, name), point.reading))
-            },
-        );
-        return describe(view, query, &resource, metric, found.collect()).await;
-    }
-    let Some((rule, series)) = find_rule(view, query, &resource.entry(metric)).await? else {
-        return Ok(None);
-    };
-    let Some(label) = rule.mapping.label(&resource.plural, &resource.group) else {
-        return Ok(None);
-    };
-    let Some(mut matchers) = matchers(rule, selector, home)? else { return Ok(None) };
-    if home.is_none() || resource.is_namespaced {
-        matchers = matchers.having(label);
-    }
-    let promql: String = view.render(&rule.template, &series, &matchers, &[label])?;
-    let points: MemberPoints<'_> = view
-        .evaluate(
-            &promql,
-            rule.mapping.namespace_label().unwrap_or_default(),
-            query.party(),
-            progress,
-        )
-        .await?;
-    let found = points.limited_to(home).map(|point| {
-        let cause = || {
-            Failure::invalid(format!(
-                "a result lacks the label {label}; group the rule's query by <<.GroupBy>>"
-            ))
-        };
-        Ok(((namespace, point.labels.get(label).ok_or_else(cause)?), as_the_adapter_reads(point)))
-    });
-    describe(view, query, &resource, metric, found.collect::<Result<_, Failure>>()?).await
+/// One query for a custom or an external metric.
+pub struct MetricQuery<'a> {
+    pub view: &'a MemberView,
+    pub query: &'a Query,
+    pub metric: &'a str,
+    /// `None` for an external metric.
+    pub resource: Option<GroupResource>,
+    /// Of the series.
+    pub selector: Option<&'a Selector>,
 }
 
-pub async fn external(view: &MemberView, query: &Query, progress: &FetchProgress) -> Fetched {
-    let Series::External { metric } = &query.series else { return Ok(None) };
-    let selector: Selector = if let Pick::Matching(selector) = &query.pick {
-        selector.clone()
-    } else {
-        Selector::default()
-    };
-    let value = |point: &VectorPoint, reading: Option<Reading>| {
-        let reading: Reading = reading.ok_or(Failure::NotANumber)?;
-        Ok(ExternalValue { metric: metric.clone(), labels: point.labels.clone(), reading })
-    };
-    let external: Result<Vec<ExternalValue>, Failure> = if let Some(named) =
-        view.rules().queries.iter().find(|named| named.name.eq_ignore_ascii_case(metric))
-    {
-        let points: MemberPoints<'_> = evaluate_named(view, &named.query, progress).await?;
-        let is_wanted = |point: &&VectorPoint| {
-            subject(point).is_some_and(|(own, _)| own == "namespaces")
-                && selector.matches(&point.labels)
+impl<'a> MetricQuery<'a> {
+    /// `None` if there can be no such metric.
+    pub fn new(view: &'a MemberView, query: &'a Query) -> Option<Self> {
+        let (metric, resource, selector) = match (&query.series, &query.pick) {
+            (Series::Custom { resource, metric, selector }, _) => {
+                (metric, Some(GroupResource::of_path(resource)), Some(selector))
+            }
+            (Series::External { metric }, Pick::Matching(selector)) => {
+                (metric, None, Some(selector))
+            }
+            (Series::External { metric }, _) => (metric, None, None),
+            (Series::Usage(_), _) => return None,
         };
-        points
-            .within(query.namespace.as_deref())
-            .filter(is_wanted)
-            .map(|it| value(it, it.reading))
-            .collect()
-    } else {
-        let Some((rule, series)) = find_rule(view, query, metric).await? else { return Ok(None) };
-        let namespace: Option<&str> = query.namespace.as_deref().filter(|_| rule.is_namespaced);
-        let Some(matchers) = matchers(rule, &selector, namespace)? else { return Ok(None) };
-        let promql: String = view.render(&rule.template, &series, &matchers, &[])?;
-        let points: MemberPoints<'_> = view
-            .evaluate(
-                &promql,
-                rule.mapping.namespace_label().unwrap_or_default(),
-                query.party(),
-                progress,
+        let is_possible: bool =
+            resource.as_ref().is_none_or(|it| it.is_namespaced == query.namespace.is_some());
+        is_possible.then_some(Self { view, query, metric, resource, selector })
+    }
+
+    fn named(&self) -> Option<&'a NamedQuery> {
+        self.view.rules().named(self.query.api(), self.metric)
+    }
+
+    /// Its name in discovery.
+    fn entry(&self) -> String {
+        self.resource.as_ref().map_or_else(|| self.metric.to_owned(), |it| it.entry(self.metric))
+    }
+
+    pub fn is_listed(&self) -> bool {
+        let is_in = |catalog: &MetricNames| {
+            catalog.origin(&self.view.names, self.query.api(), &self.entry()).is_some()
+        };
+        self.named().is_some() || self.view.lister.catalog().is_some_and(|it| is_in(&it))
+    }
+
+    pub fn can_batch(&self) -> bool {
+        let origin =
+            || self.view.lister.catalog()?.origin(&self.view.names, Api::Custom, &self.entry());
+        let sharing = || self.sharing(self.view.rules().discovered.get(origin()?.0)?);
+        self.named().is_some() || sharing().is_some_and(|(_, it)| it.is_by_object)
+    }
+
+    /// With the label that names the objects.
+    fn sharing(&self, rule: &'a AdapterRule) -> Option<(Option<&'a str>, Sharing)> {
+        let label: Option<&str> = match &self.resource {
+            Some(GroupResource { plural, group, .. }) => Some(rule.mapping.label(plural, group)?),
+            None => None,
+        };
+        Some((
+            label,
+            rule.template.sharing(label.as_slice(), label.as_slice(), self.view.cluster_label()),
+        ))
+    }
+
+    pub async fn fetch(&self, merge_rules: &MergeRules, progress: &FetchProgress) -> Fetched {
+        let reader = |form: Form<'a>, promql: &Promql| {
+            let nature = Nature { merge: promql.traits.merge, is_fleet_wide: promql.is_fleet_wide };
+            let by_rule: Option<Merge> = merge_rules(self.metric);
+            Items { asked: self, form, nature, by_rule }
+        };
+        if let Some(NamedQuery { query, is_fleet_wide, traits, .. }) = self.named() {
+            let is_shared: bool = self.view.cluster_label().is_some()
+                && !is_fleet_wide
+                && (traits.is_by_member || !traits.is_parsed);
+            let promql = Promql {
+                own: query.clone(),
+                shared: is_shared.then(|| query.clone()),
+                traits: *traits,
+                is_fleet_wide: *is_fleet_wide,
+                namespace_label: NAMESPACE_LABEL.to_owned(),
+                party: String::new(),
+            };
+            return self.read(&promql, reader(Form::Named, &promql), progress).await;
+        }
+        let Some((rule, series, matchers)) = self.find_rule().await? else { return Ok(None) };
+        let Some((label, Sharing { traits, is_by_object })) = self.sharing(rule) else {
+            return Ok(None);
+        };
+        let render = |matchers: &Matchers| {
+            let arguments = Arguments { series: &series, matchers, group_by: label.as_slice() };
+            self.view.render(
+                &rule.template,
+                &arguments,
+                traits,
+                [rule.mapping.namespace_label().unwrap_or_default(), self.query.party()],
             )
-            .await?;
-        points.limited_to(namespace).map(|it| value(it, as_the_adapter_reads(it))).collect()
-    };
-    Ok(Some(Readings { external: external?, ..Readings::default() }))
-}
-
-async fn evaluate_named<'a>(
-    view: &'a MemberView,
-    promql: &str,
-    progress: &FetchProgress,
-) -> Result<MemberPoints<'a>, Failure> {
-    let points: MemberPoints<'a> = view.evaluate(promql, NAMESPACE_LABEL, "", progress).await?;
-    if points.within(None).next().is_some()
-        && points.within(None).all(|point| subject(point).is_none())
-    {
-        return Err(Failure::invalid("no result of the query has the label namespace or node"));
-    }
-    Ok(points)
-}
-
-/// The rule that gives `entry` of discovery, and the name of the series that it is applied to.
-async fn find_rule<'a>(
-    view: &'a MemberView,
-    query: &Query,
-    entry: &str,
-) -> Result<Option<(&'a AdapterRule, Arc<str>)>, Failure> {
-    let rules: &[AdapterRule] = &view.rules().discovered;
-    if !rules.iter().any(|rule| rule.api == query.api()) {
-        return Ok(None);
-    }
-    let origin = view.lister.first_catalog().await?.origin(&view.names, query.api(), entry);
-    Ok(origin.and_then(|(position, series)| Some((rules.get(position)?, series))))
-}
-
-/// `None` if no series can match.
-fn matchers(
-    rule: &AdapterRule,
-    selector: &Selector,
-    namespace: Option<&str>,
-) -> Result<Option<Matchers>, Failure> {
-    let Some(namespace) = namespace else { return Matchers::of(selector) };
-    let cause = || Failure::unaskable("its rule's `resources` name no label for the namespace");
-    let label: &str = rule.mapping.namespace_label().ok_or_else(cause)?;
-    Ok(Matchers::of(selector)?.and_then(|matchers| matchers.in_namespace(label, namespace)))
-}
-
-fn as_the_adapter_reads(point: &VectorPoint) -> Option<Reading> {
-    point.reading.map(|reading| Reading { value: reading.value.in_thousandths(), ..reading })
-}
-
-/// Adds up the series of each object that the query picks.
-async fn describe(
-    view: &MemberView,
-    query: &Query,
-    resource: &GroupResource,
-    metric: &str,
-    found: Vec<Found<'_>>,
-) -> Fetched {
-    if found.is_empty() {
-        return Ok(None);
-    }
-    let (mut picked, missing_sample) = view.objects.pick(query, resource, found).await;
-    picked.sort_by_key(|(key, ..)| *key);
-    let context = Arc::new(ValueContext {
-        kind: resource.kind.to_owned(),
-        namespace: query.namespace.clone().unwrap_or_default(),
-        api_version: resource.api_version.to_owned(),
-        metric: metric.to_owned(),
-        ..ValueContext::default()
-    });
-    let mut readings =
-        Readings { missing: missing_sample.into_iter().collect(), ..Readings::default() };
-    for series in picked.chunk_by(|a, b| a.0 == b.0) {
-        let ((namespace, name), labels, first) = &series[0];
-        let others: Option<Vec<Reading>> =
-            series[1..].iter().map(|(.., reading)| *reading).collect();
-        match first.zip(others).and_then(|(first, others)| Merge::Sum.apply(first, others).ok()) {
-            Some(reading) => readings.custom.push(CustomValue {
-                name: (*name).into(),
-                labels: labels.clone(),
-                context: context.clone(),
-                reading,
-            }),
-            None if query.kind().is_none() => return Err(Failure::NotANumber),
-            None => {
-                let missing_sample = MissingSample::missing(Failure::NotANumber.to_string());
-                readings.missing.push(missing_sample.at(
-                    namespace,
-                    name,
-                    &labels.clone().unwrap_or_default(),
-                ));
+        };
+        let form = Form::Rule(label);
+        // A namespace is named by its matcher already.
+        let objects = self
+            .resource
+            .as_ref()
+            .zip(label)
+            .filter(|(it, _)| it.is_namespaced || self.query.home_namespace().is_none());
+        let Some((resource, label)) = objects else {
+            let promql: Promql = render(&matchers)?;
+            return self.read(&promql, reader(form, &promql), progress).await;
+        };
+        if is_by_object {
+            let promql: Promql = render(&matchers.clone().having(label))?;
+            match self.read(&promql, reader(form, &promql), progress).await {
+                Err(failure) if is_too_much(&failure) => {}
+                other => return other,
             }
         }
+        let names = self.view.objects.names(resource, self.query).await?;
+        let Some(matchers) = matchers.among(label, names.iter().map(|(_, name)| name.as_str()))
+        else {
+            return Ok(None);
+        };
+        let promql: Promql = render(&matchers)?;
+        let readings: Option<Readings> =
+            self.read(&promql, reader(form, &promql), progress).await?;
+        Ok(readings.map(|it| Readings { is_indivisible: !is_by_object, ..it }))
     }
-    Ok(Some(readings))
+
+    /// The rule that gives the metric, the name of its series, and the matchers for the selector and the namespace.
+    async fn find_rule(&self) -> Result<Option<(&'a AdapterRule, Arc<str>, Matchers)>, Failure> {
+        let rules: &[AdapterRule] = &self.view.rules().discovered;
+        if !rules.iter().any(|rule| rule.api == self.query.api()) {
+            return Ok(None);
+        }
+        let catalog = self.view.lister.first_catalog().await?;
+        let Some((position, series)) = self.origin(&catalog).await? else { return Ok(None) };
+        let rule: &AdapterRule = &rules[position];
+        let matchers: Option<Matchers> = match self.selector {
+            Some(selector) => Matchers::of(selector, |key| catalog.quoted_labels.contains(key))?,
+            None => Some(Matchers::default()),
+        };
+        let matchers: Option<Matchers> =
+            match self.query.home_namespace().filter(|_| rule.is_namespaced) {
+                Some(namespace) => {
+                    let cause = || {
+                        Failure::unaskable("its rule's `resources` name no label for the namespace")
+                    };
+                    let label: &str = rule.mapping.namespace_label().ok_or_else(cause)?;
+                    matchers.and_then(|it| it.among(label, [namespace]))
+                }
+                None => matchers,
+            };
+        Ok(matchers.map(|matchers| (rule, series, matchers)))
+    }
+
+    /// A metric that is not listed for the member is absent only if it would have been.
+    async fn origin(&self, catalog: &MetricNames) -> Result<Option<Origin>, Failure> {
+        let (api, entry): (Api, String) = (self.query.api(), self.entry());
+        if let Some(origin) = catalog.origin(&self.view.names, api, &entry) {
+            return Ok(Some(origin));
+        }
+        for (position, cause) in catalog.unlisted.iter().filter(|(_, cause)| !cause.has_code(400)) {
+            let rule: &AdapterRule = &self.view.rules().discovered[*position];
+            if rule.api == api && rule.may_give(self.metric) {
+                return Err(cause.clone());
+            }
+        }
+        match (self.view.current_pulse().await, catalog.origin_anywhere(api, &entry)) {
+            (Ok(Pulse::Stopped { .. }), elsewhere) => elsewhere.map(Some).ok_or_else(stopped),
+            (Ok(_), _) => Ok(None),
+            (Err(cause), None) if cause == self.view.unknown_name() => Ok(None),
+            (Err(cause), _) => Err(cause),
+        }
+    }
+
+    async fn read(&self, promql: &Promql, items: Items<'_>, progress: &FetchProgress) -> Fetched {
+        let seen: Observation<'_> = self.view.observe(promql, progress).await?;
+        let label: Option<&str> = items.object_label();
+        let mut wanted: Vec<(&str, &str)> = Vec::new();
+        wanted.extend(
+            self.query
+                .home_namespace()
+                .filter(|_| items.form == Form::Named)
+                .map(|it| (NAMESPACE_LABEL, it)),
+        );
+        if let (Some(label), Pick::Named(name)) = (label, &self.query.pick) {
+            wanted.push((label, name));
+        }
+        let lost: Vec<LostSeries> = losses::find(self.view, promql, &seen, &wanted).await?;
+        let mut readings: Readings = items.of(&seen.points).await?;
+        readings.interruption = seen.interruption;
+        match (&self.resource, label.filter(|_| self.query.kind().is_some())) {
+            _ if lost.is_empty() => {}
+            (Some(resource), Some(label)) => {
+                self.mark_missing(&mut readings, resource, label, &lost).await
+            }
+            _ => {
+                // Where nothing is left, a pod that is not Ready may be the exporter.
+                let is_all: bool = readings.is_empty();
+                let lost: Vec<LostSeries> =
+                    if is_all { lost } else { losses::of_ready_pods(self.view, lost).await };
+                if let Some(time) = lost.iter().map(|it| it.time).min() {
+                    let before: Readings = items
+                        .of(&self.view.evaluate(promql, seen.name, Some(time), false).await?)
+                        .await?;
+                    let age: i64 = if is_all { seen.scrapes.age_of(time) } else { 0 };
+                    hold(&mut readings, before, Duration::from_millis(age.unsigned_abs()));
+                }
+            }
+        }
+        Ok(Some(readings).filter(|it| !it.is_empty()))
+    }
+
+    /// What is left of a lost pod's or node's rate is fading.
+    async fn mark_missing(
+        &self,
+        readings: &mut Readings,
+        resource: &GroupResource,
+        label: &str,
+        lost: &[LostSeries],
+    ) {
+        let namespace: &str = self.query.namespace.as_deref().unwrap_or_default();
+        let mut names: Vec<&str> = lost.iter().filter_map(|it| it.labels.get(label)).collect();
+        names.sort_unstable();
+        names.dedup();
+        readings.custom.retain(|value| names.binary_search(&&*value.name).is_err());
+        let keys = names.into_iter().map(|name| ((namespace, name), ())).collect();
+        for ((_, name), labels, ()) in self.view.objects.pick(self.query, resource, keys).await.0 {
+            let labels: Labels = labels.unwrap_or_default();
+            readings.missing.push(MissingSample::missing(TARGET_DOWN).at(namespace, name, &labels));
+        }
+    }
+}
+
+/// Keeps each value from falling below what it was `before` its series were lost.
+fn hold(now: &mut Readings, before: Readings, age: Duration) {
+    if before.custom.is_empty() && before.external.is_empty() {
+        return;
+    }
+    now.custom.extend(before.custom);
+    now.custom.sort_by(|a, b| {
+        (&a.name, b.reading.value.nanos()).cmp(&(&b.name, a.reading.value.nanos()))
+    });
+    now.custom.dedup_by(|a, b| a.name == b.name);
+    now.external.extend(before.external);
+    now.external.sort_by(|a, b| {
+        (&a.labels, b.reading.value.nanos()).cmp(&(&b.labels, a.reading.value.nanos()))
+    });
+    now.external.dedup_by(|a, b| a.labels == b.labels);
+    let since: Instant = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
+    now.interruption =
+        Some(Box::new(Interruption { since, cause: Failure::NoSamples(TARGET_DOWN.to_owned()) }));
 }

@@ -90,12 +90,18 @@ impl KubeletSample {
     }
 
     /// A pod's usage; with empty names, the node's. The pod has no value unless every container
-    /// has: a restart, a falling counter or a stuck sample gives no rate.
-    pub fn usage(&self, namespace: &str, pod: &str) -> Option<Measured<'_>> {
+    /// that `is_running` has: a restart, a falling counter or a stuck sample gives no rate.
+    pub fn usage(
+        &self,
+        namespace: &str,
+        pod: &str,
+        is_running: impl Fn(&str) -> bool,
+    ) -> Option<Measured<'_>> {
         let key: (String, String) = (namespace.to_owned(), pod.to_owned());
         let mut parts = Vec::new();
         let mut oldest: Option<(i64, i64)> = None;
-        for (container, point) in self.points.get(&key)? {
+        for (container, point) in self.points.get(&key)?.iter().filter(|(name, _)| is_running(name))
+        {
             let ((used, at), (_, (used_before, at_before))) = (point.cpu?, point.baseline?);
             let window: i64 = at.checked_sub(at_before).filter(|milliseconds| {
                 (1..3_600_000).contains(milliseconds) && used >= used_before
@@ -176,13 +182,22 @@ mod tests {
         for seconds in (2..40).step_by(2) {
             tokio::time::advance(Duration::from_secs(2)).await;
             latest = following(&latest, second());
-            let window = latest.usage("n", "p").map(|it| it.window.0);
+            let window = latest.usage("n", "p", |_| true).map(|it| it.window.0);
             assert_eq!(window, (seconds <= 25).then_some(12_500_000_000), "{seconds} s");
         }
-        assert!(following(&latest, sample(3, (9.0, 30_000, 1))).usage("n", "p").is_some());
+        assert!(
+            following(&latest, sample(3, (9.0, 30_000, 1))).usage("n", "p", |_| true).is_some()
+        );
         let mut after_outage = second();
         after_outage.follow(&first, false);
-        assert_eq!(following(&after_outage, second()).usage("n", "p"), None);
+        assert_eq!(following(&after_outage, second()).usage("n", "p", |_| true), None);
+    }
+
+    #[test]
+    fn a_finished_init_container_does_not_hide_its_pod() {
+        let after = following(&sample(1, (0.0, 6_500, 1)), sample(2, (0.0, 6_500, 1)));
+        assert_eq!(after.usage("n", "p", |_| true), None);
+        assert_eq!(after.usage("n", "p", |name| name == "steady").unwrap().parts.len(), 1);
     }
 
     #[test]
@@ -193,10 +208,13 @@ mod tests {
         let parts =
             vec![("other", usage("200000000n", "2Ki")), ("steady", usage("100000000n", "1000"))];
         assert_eq!(
-            after.usage("n", "p"),
+            after.usage("n", "p", |_| true),
             Some(Measured { timestamp: 19, window: GoDuration(12_500_000_000), parts })
         );
-        assert_eq!(after.usage("", "").unwrap().parts[0].1, usage("1000000000n", "1024Ki"));
+        assert_eq!(
+            after.usage("", "", |_| true).unwrap().parts[0].1,
+            usage("1000000000n", "1024Ki")
+        );
         assert!(
             KubeletSample::read("<html>").is_err()
                 && KubeletSample::read(&format!("node_{CPU} soon")).is_err()
@@ -209,8 +227,8 @@ mod tests {
         #[test]
         fn a_restart_a_fall_or_a_repeated_time_gives_no_value(cpu in 0_u32..9, at in 3_i64..8, started in 1_u32..3) {
             let after = following(&sample(1, (5.0, 5_000, 1)), sample(2, (cpu.into(), at * 1000, started)));
-            prop_assert_eq!(after.usage("n", "p").is_some(), cpu >= 5 && at > 5 && started == 1);
-            prop_assert!(after.usage("", "").is_some());
+            prop_assert_eq!(after.usage("n", "p", |_| true).is_some(), cpu >= 5 && at > 5 && started == 1);
+            prop_assert!(after.usage("", "", |_| true).is_some());
         }
     }
 }

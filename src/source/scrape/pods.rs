@@ -22,7 +22,7 @@ use crate::model::query::{Query, Series};
 use crate::model::quota::Reservation;
 use crate::model::readings::{MissingSample, Readings};
 use crate::model::selector::Selector;
-use crate::model::value::{CustomValue, Reading, ValueContext};
+use crate::model::value::{CustomValue, Merge, Reading, ValueContext};
 use crate::source::connection::Connection;
 
 const MAX_ADVERTISED_NAMES: usize = 5_000;
@@ -52,8 +52,12 @@ impl Source for PodSource {
     }
 
     /// A batch would scrape pods that nobody asked about.
-    fn can_batch(&self) -> bool {
+    fn can_batch(&self, _: &Query) -> bool {
         false
+    }
+
+    fn lists(&self, query: &Query) -> bool {
+        matches!(&query.series, Series::Custom { metric, .. } if self.names.lock().contains(metric))
     }
 
     fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
@@ -142,13 +146,13 @@ impl PodSource {
                 .collect()
         };
         let mut answer = Readings::default();
-        let context = ValueContext {
+        let context = Arc::new(ValueContext {
             kind: kind.to_owned(),
             namespace: query.namespace.clone().unwrap_or_default(),
             api_version: "v1".to_owned(),
             metric: metric.clone(),
             ..ValueContext::default()
-        };
+        });
         let is_settled = |name: &str| {
             let since = pods.rows().get(&(namespace.to_owned(), name.to_owned()))?.ready_since();
             since.filter(|since| since + START_SECONDS <= crate::pacing::now().as_second())
@@ -186,14 +190,11 @@ impl PodSource {
                         let each: i128 = reading.value.divided(total.pods).nanos();
                         first.stand_in = Quantity::from_nanos(each.saturating_mul(unknown as i128));
                     }
-                    let context = Arc::new(ValueContext {
-                        is_mean: total.count.is_some(),
-                        ..context.clone()
-                    });
+                    answer.nature.merge = answer.nature.merge.or(total.count.map(|_| Merge::Mean));
                     answer.custom.push(CustomValue {
                         name: name.as_str().into(),
                         labels: Some(labels.clone()),
-                        context,
+                        context: context.clone(),
                         reading,
                     });
                 }

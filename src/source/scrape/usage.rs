@@ -20,8 +20,8 @@ use crate::model::text::{is_path_segment, url_escaped};
 use crate::model::usage::{BodyWriter, Sample, UsageSetBuilder};
 use crate::source::connection::Connection;
 
-/// A pod's or node's namespace, name and labels.
-type Measurable = (String, String, Labels);
+/// A pod's or node's namespace, name and labels, and a pod's details.
+type Measurable = (String, String, Labels, Option<Arc<PodDetails>>);
 
 pub struct KubeletSource {
     pods: Arc<Stores<Arc<PodDetails>>>,
@@ -43,7 +43,7 @@ impl Source for KubeletSource {
     }
 
     /// A batch would scrape nodes that nobody asked about.
-    fn can_batch(&self) -> bool {
+    fn can_batch(&self, _: &Query) -> bool {
         false
     }
 }
@@ -79,10 +79,15 @@ impl KubeletSource {
             let missing_sample: Option<MissingSample> = missing_sample.or_else(|| {
                 earlier.is_none().then(|| MissingSample::missing("waiting for a second sample"))
             });
-            for (namespace, name, labels) in subjects {
+            for (namespace, name, labels, details) in subjects {
+                // The kubelet goes on listing an init container that has finished.
+                let is_running = |container: &str| {
+                    details.as_ref().is_none_or(|pod| pod.has_container(container))
+                };
                 let pod: &str = if kind == Kind::Pod { name } else { "" };
-                let measured =
-                    latest.as_ref().and_then(|latest| latest.content.usage(namespace, pod));
+                let measured = latest
+                    .as_ref()
+                    .and_then(|latest| latest.content.usage(namespace, pod, is_running));
                 let missing_sample = missing_sample.clone().or_else(|| {
                     measured
                         .is_none()
@@ -111,24 +116,28 @@ impl KubeletSource {
         kind: Kind,
     ) -> Result<BTreeMap<String, Vec<Measurable>>, Failure> {
         let mut by_node: BTreeMap<String, Vec<Measurable>> = BTreeMap::new();
-        let mut consider = |node: &str, (namespace, name): &(String, String), labels: &Labels| {
+        let mut consider = |node: &str,
+                            (namespace, name): &(String, String),
+                            labels: &Labels,
+                            pod: Option<&Arc<PodDetails>>| {
             if is_path_segment(node) && query.pick.admits(name, labels) {
                 by_node.entry(node.to_owned()).or_default().push((
                     namespace.clone(),
                     name.clone(),
                     labels.clone(),
+                    pod.cloned(),
                 ));
             }
         };
         if kind == Kind::Node {
             let nodes = self.nodes.open(None).await?;
-            nodes.rows().iter().for_each(|(key, labels)| consider(&key.1, key, labels));
+            nodes.rows().iter().for_each(|(key, labels)| consider(&key.1, key, labels, None));
         } else {
             let pods = self.pods.open(query.namespace.as_deref()).await?;
             pods.rows()
                 .iter()
                 .filter(|(_, pod)| pod.is_running())
-                .for_each(|(key, pod)| consider(&pod.node, key, &pod.labels));
+                .for_each(|(key, pod)| consider(&pod.node, key, &pod.labels, Some(pod)));
         }
         Ok(by_node)
     }

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod balancer;
 pub mod cluster;
+pub mod database;
 pub mod edge;
 pub mod http;
 pub mod network;

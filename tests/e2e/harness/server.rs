@@ -38,12 +38,19 @@ impl Server {
 
     /// Runs in `folder`, whose file `members` lists the members.
     pub async fn standalone_in(folder: Folder, flags: &str) -> Self {
+        Self::standalone_with(folder, flags, &[]).await
+    }
+
+    pub async fn standalone_with(folder: Folder, flags: &str, variables: &[(&str, &str)]) -> Self {
         let (port, metrics_port) = (free_port(), free_port());
         let flags: String = format!(
             "--member-kubeconfig=members --secure-port={port} --metrics-bind-address=127.0.0.1:{metrics_port} {PATIENT} {flags}"
         );
         let process = Process::start(
-            Command::new(BINARY).current_dir(folder.path("")).args(flags.split_whitespace()),
+            Command::new(BINARY)
+                .envs(variables.iter().copied())
+                .current_dir(folder.path(""))
+                .args(flags.split_whitespace()),
         );
         process.logs("Ctrl-C").await;
         let access: Access = read_access(&folder.path("fleet-metrics.kubeconfig"));

@@ -187,7 +187,6 @@ fn push(
             field_path: field_path.into(),
             metric: metric.into(),
             selector,
-            is_mean: false,
         }),
     };
     values.push(CustomValue { name: name.into(), labels: None, context, reading });
