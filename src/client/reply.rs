@@ -233,19 +233,21 @@ pub(super) async fn refusal(response: Response<ReplyBody>, limits: Limits) -> Fa
     }
     let limits = Limits { total: Duration::from_secs(1), bytes: 16 << 10, ..limits };
     let reply: Option<Reply> = Reply::read(response, limits, None, || ()).await.ok();
-    let message: String = reply.as_ref().and_then(status_message).unwrap_or_default();
+    let message: String =
+        reply.filter(|it| it.size() <= limits.bytes).and_then(status_message).unwrap_or_default();
     Failure::Status { code: status.as_u16(), message }
 }
 
-fn status_message(reply: &Reply) -> Option<String> {
+fn status_message(reply: Reply) -> Option<String> {
     #[derive(Deserialize)]
     struct StatusBody {
         /// Prometheus has another word for it.
         #[serde(alias = "error")]
         message: String,
     }
-    let body: Vec<u8> = reply.pieces.concat();
-    if !reply.is_protobuf {
+    let is_protobuf: bool = reply.is_protobuf;
+    let body: Vec<u8> = reply.decode_now(|body| Ok(body.to_vec())).ok()?;
+    if !is_protobuf {
         return serde_json::from_slice(&body).ok().map(|status: StatusBody| status.message);
     }
     let (_, status) = protobuf::open_envelope(&body).ok()?;

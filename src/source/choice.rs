@@ -68,7 +68,8 @@ impl Candidates {
         if known.prometheus.as_ref().map(|it| Arc::as_ptr(&it.setup)) != setup.map(Arc::as_ptr) {
             let previous: Option<Arc<Prometheus>> = known.prometheus.take();
             known.prometheus = setup.map(|setup| {
-                let lister = setup.lister(&self.connection, previous.as_deref());
+                let lister =
+                    setup.lister(&self.connection, previous.as_deref().map(Prometheus::lister));
                 Prometheus::new(setup, lister, &self.member, &names, self.merge_rules.clone())
             });
             self.choose(&known);

@@ -9,6 +9,7 @@ mod lister;
 mod liveness;
 mod login;
 mod losses;
+mod metric_query;
 mod objects;
 pub mod promql;
 pub mod reply;
@@ -32,19 +33,16 @@ use tokio::time::Instant;
 use crate::member::Member;
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
 use crate::model::query::{Api, Query};
-use crate::model::value::Merge;
 pub use declaration::Declaration;
 use lister::{LastListing, Lister};
+use metric_query::MetricQuery;
 use objects::ObjectPicker;
 pub use setup::Setup;
-use values::MetricQuery;
+pub use values::MergeRules;
 use view::MemberView;
 
 /// Only a query shows that a member's samples arrive again, so an older finding is not reported.
 const STOPPAGE_MEMORY: Duration = Duration::from_secs(60);
-
-/// Gives the `merge` that the config file sets for a metric.
-pub type MergeRules = Arc<dyn Fn(&str) -> Option<Merge> + Send + Sync>;
 
 /// One member's use of one entry of the config file.
 pub struct Prometheus {
@@ -76,6 +74,10 @@ impl Prometheus {
             stoppage: Mutex::default(),
         };
         Arc::new(Self { setup: setup.clone(), view, merge_rules })
+    }
+
+    pub fn lister(&self) -> (&Setup, &Arc<Lister>) {
+        (&self.setup, &self.view.lister)
     }
 
     /// `None` if no rule or query is for that API. Its names are listed once it `is_in_use`.

@@ -51,7 +51,7 @@ pub enum Habit {
 }
 
 #[derive(Clone, Debug)]
-pub struct Traits {
+pub struct Quirks {
     pub habit: Habit,
     pub latency: u64,
     /// How late its watch reports a change.
@@ -73,7 +73,7 @@ pub struct SeenRequest {
 
 pub struct FakeCluster {
     pub number: usize,
-    pub traits: Traits,
+    pub traits: Quirks,
     pub began: Instant,
     pub server: Arc<FakeApiServer>,
     pub fault: Mutex<Option<Trouble>>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::cluster::{Habit, Traits, Trouble};
+use super::cluster::{Habit, Quirks, Trouble};
 use crate::member::context::Settings;
 use crate::model::labels::Labels;
 use crate::model::query::{Kind, Pick, Query, Series};
@@ -43,7 +43,7 @@ pub struct Script {
     pub settings: Settings,
     /// How far the clock moves each time that a task is polled.
     pub poll_time: Duration,
-    pub members: Vec<Traits>,
+    pub members: Vec<Quirks>,
     /// The pods that are there from the start.
     pub pods: Vec<Pod>,
     /// In order of time.
@@ -79,7 +79,7 @@ pub fn service(variant: usize) -> Query {
 impl Script {
     /// Two healthy members, each with one pod of each app, and nothing happening.
     pub fn calm() -> Self {
-        let traits = Traits {
+        let traits = Quirks {
             habit: Habit::Honest,
             latency: 20,
             lag: 0,
@@ -122,7 +122,7 @@ impl Script {
             burst: 10,
             ..Settings::USUAL
         };
-        let members: Vec<Traits> =
+        let members: Vec<Quirks> =
             (0..random.usize(2..=3)).map(|_| random_traits(random)).collect();
         let script = Self { seed, settings, members, pods: Vec::new(), ..Self::calm() };
         script.with_pods(random).with_callers(random).with_troubles(random)
@@ -202,10 +202,10 @@ fn pod(member: usize, namespace: &'static str, app: usize, number: usize) -> Pod
     Pod { member, namespace, name: format!("{}{number}", NAMES[member]), labels }
 }
 
-fn random_traits(random: &mut Rng) -> Traits {
+fn random_traits(random: &mut Rng) -> Quirks {
     use Habit::*;
     let odd = [Empty, NoSeries, Halves, Hangs, Slow, Refuses(500), Refuses(503), Refuses(403)];
-    Traits {
+    Quirks {
         habit: if random.bool() { Honest } else { random.choice(odd).unwrap() },
         latency: random.choice([20, 20, 20, 400]).unwrap(),
         lag: random.choice([0, 300]).unwrap(),

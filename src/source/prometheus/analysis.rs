@@ -1,12 +1,17 @@
 //! What a parsed query shows: whether one evaluation can serve several objects or members, and
 //! whether its results can be added. Whatever is not proven counts as false.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
 use promql_parser::label::{METRIC_NAME, MatchOp, Matcher};
 use promql_parser::parser::value::ValueType;
 use promql_parser::parser::{
     AggregateExpr, BinaryExpr, Call, Expr, LabelModifier, VectorMatchCardinality, VectorSelector,
     token,
 };
+use promql_parser::util::escape_string;
+use regex::{Captures, Regex};
 
 use super::promql::outside_strings;
 use crate::model::value::Merge;
@@ -44,10 +49,22 @@ pub fn parse(text: &str) -> Option<Expr> {
     let plain: String = outside_strings(text);
     let is_in_word = |character: char| character.is_ascii_alphanumeric() || character == '_';
     let tokens = plain.split_inclusive(|it| !is_in_word(it)).filter(|it| !it.trim().is_empty());
-    let query: Expr =
-        (tokens.count() <= MAX_TOKENS).then(|| promql_parser::parser::parse(text))?.ok()?;
+    let query: Expr = (tokens.count() <= MAX_TOKENS)
+        .then(|| promql_parser::parser::parse(&without_raw_strings(text)))?
+        .ok()?;
     // `or` between matchers is MetricsQL's.
     selectors(&query).iter().all(|it| it.matchers.or_matchers.is_empty()).then_some(query)
+}
+
+/// The parser takes a backslash between backticks for an escape.
+fn without_raw_strings(text: &str) -> Cow<'_, str> {
+    static PIECE: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|#.*|`([^`]*)`"#).ok());
+    let quoted = |found: &Captures<'_>| match found.get(1) {
+        Some(raw) => format!("\"{}\"", escape_string(raw.as_str())),
+        None => found[0].to_owned(),
+    };
+    PIECE.as_ref().map_or(text.into(), |piece| piece.replace_all(text, quoted))
 }
 
 fn children(expr: &Expr) -> Vec<&Expr> {
@@ -227,7 +244,7 @@ mod tests {
             ("max_over_time(sum without (verb) (x{PODS})[5m:])", true),
             ("x", true),
             ("queue / scalar(count(x{PODS}))", false),
-            ("x{PODS} * 0 + on () group_left (sum(queue) / count(x{PODS}))", false),
+            ("x{PODS} * 0 + on () group_left () (sum(queue) / count(x{PODS}))", false),
             ("x{PODS} / on (node) group_left count by (node) (x{PODS})", false),
             ("y unless on (node) x{PODS}", false),
             ("x{PODS} or on () y", false),

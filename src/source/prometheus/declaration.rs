@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Deserializer};
 
-use super::endpoint::Credentials;
+use super::endpoint::StoreAccess;
 use super::login::Login;
 use super::login::oauth::{OAuthClient, Proof};
 use super::rules::DeclaredQuery;
@@ -91,7 +91,7 @@ impl Declaration {
         *self != Self { members, service, adapter_rules, queries, ..Self::default() }
     }
 
-    pub(super) fn credentials(&self, url: &str, read: ReadFile<'_>) -> anyhow::Result<Credentials> {
+    pub(super) fn credentials(&self, url: &str, read: ReadFile<'_>) -> anyhow::Result<StoreAccess> {
         let Self {
             cert_file,
             key_file,
@@ -135,7 +135,7 @@ impl Declaration {
             ..Access::default()
         };
         Client::checked(&access)?;
-        Ok(Credentials { access, login: self.login(read)? })
+        Ok(StoreAccess { access, login: self.login(read)? })
     }
 
     fn login(&self, read: ReadFile<'_>) -> anyhow::Result<Option<Login>> {

@@ -20,12 +20,12 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(60);
 
 /// A URL with all that its files held.
 #[derive(Clone, PartialEq)]
-pub struct Credentials {
+pub struct StoreAccess {
     pub access: Access,
     pub login: Option<Login>,
 }
 
-pub enum Endpoint {
+pub enum QueryEndpoint {
     /// Under this path.
     Proxy(Arc<Connection>, String),
     Direct(Box<DirectEndpoint>),
@@ -34,12 +34,12 @@ pub enum Endpoint {
 pub struct DirectEndpoint {
     client: Client,
     rate_limiter: RateLimiter,
-    current: Mutex<(Credentials, Option<Signer>)>,
+    current: Mutex<(StoreAccess, Option<Signer>)>,
 }
 
-impl Endpoint {
+impl QueryEndpoint {
     /// It has the limits of a member of its own.
-    pub fn direct(credentials: &Credentials, Context { settings, quota, .. }: &Context) -> Self {
+    pub fn direct(credentials: &StoreAccess, Context { settings, quota, .. }: &Context) -> Self {
         Self::Direct(Box::new(DirectEndpoint {
             client: Client::new(Ok(&credentials.access)).metered(Some(Meter::new(quota.sibling()))),
             rate_limiter: RateLimiter::new(settings.qps, settings.burst),
@@ -48,7 +48,7 @@ impl Endpoint {
     }
 
     /// Requests that are under way go on with the old ones.
-    pub fn renew(&self, credentials: &Credentials) {
+    pub fn renew(&self, credentials: &StoreAccess) {
         let Self::Direct(direct) = self else { return };
         let (old, signer) = &mut *direct.current.lock();
         if old.access != credentials.access {

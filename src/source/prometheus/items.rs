@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::catalog::subject;
+use super::metric_query::MetricQuery;
 use super::objects::ObjectName;
 use super::reply::VectorPoint;
 use super::resources::GroupResource;
-use super::values::MetricQuery;
 use super::view::MemberPoints;
 use crate::model::failure::Failure;
 use crate::model::query::Pick;
@@ -17,7 +17,7 @@ use crate::model::value::{CustomValue, ExternalValue, Merge, Nature, Reading, Va
 const SEVERAL_RESULTS: &str = "the rule's query gives several results for one object; they are added, where prometheus-adapter takes just one; group it by <<.GroupBy>>";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Form<'a> {
+pub enum ResultForm<'a> {
     /// Of a named query, whose results say themselves what they are about.
     Named,
     /// Of an adapter's rule, with the label that names the objects.
@@ -26,7 +26,7 @@ pub enum Form<'a> {
 
 pub struct Items<'a> {
     pub asked: &'a MetricQuery<'a>,
-    pub form: Form<'a>,
+    pub form: ResultForm<'a>,
     pub nature: Nature,
     /// The `merge` of the config file's rule.
     pub by_rule: Option<Merge>,
@@ -35,17 +35,17 @@ pub struct Items<'a> {
 impl Items<'_> {
     pub fn object_label(&self) -> Option<&str> {
         match self.form {
-            Form::Rule(label) => label,
-            Form::Named => self.asked.resource.as_ref()?.plural.strip_suffix('s'),
+            ResultForm::Rule(label) => label,
+            ResultForm::Named => self.asked.resource.as_ref()?.plural.strip_suffix('s'),
         }
     }
 
     pub async fn of(&self, points: &MemberPoints) -> Result<Readings, Failure> {
         let mut found: Vec<(&str, &VectorPoint)> = match self.form {
-            Form::Named => self.of_named_query(points)?,
-            Form::Rule(Some(label)) => self.of_objects(points, label),
+            ResultForm::Named => self.of_named_query(points)?,
+            ResultForm::Rule(Some(label)) => self.of_objects(points, label),
             // Which namespaces it reads is up to the rule.
-            Form::Rule(None) => points.all().map(|point| ("", point)).collect(),
+            ResultForm::Rule(None) => points.all().map(|point| ("", point)).collect(),
         };
         // Only a sum needs every part.
         let skips_nan: bool = self.by_rule.or(self.nature.merge).is_some_and(|it| it != Merge::Sum);
@@ -119,7 +119,7 @@ impl Items<'_> {
     /// The adapter cuts off what is below a thousandth.
     fn reading(&self, point: &VectorPoint) -> Option<Reading> {
         let cut = |reading: Reading| Reading { value: reading.value.in_thousandths(), ..reading };
-        if self.form == Form::Named { point.reading } else { point.reading.map(cut) }
+        if self.form == ResultForm::Named { point.reading } else { point.reading.map(cut) }
     }
 
     /// Merges the series of each object that the query picks.
@@ -151,7 +151,7 @@ impl Items<'_> {
             let ((_, name), labels, first) = &series[0];
             let others: Option<Vec<Reading>> =
                 series[1..].iter().map(|(.., reading)| *reading).collect();
-            if self.form != Form::Named && merge == Merge::Sum && series.len() > 1 {
+            if self.form != ResultForm::Named && merge == Merge::Sum && series.len() > 1 {
                 readings.note = Some(SEVERAL_RESULTS);
             }
             match first.zip(others).and_then(|(first, others)| merge.apply(first, others).ok()) {

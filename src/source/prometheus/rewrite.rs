@@ -63,7 +63,7 @@ mod tests {
     /// Each selector's name begins with `metric`.
     fn queries() -> impl Strategy<Value = String> {
         let selector =
-            r#"metric(\{(k="v"|k=~'a\.\*'|c!=`b`|k="\\""),?\})?|\{__name__=~"metric.+"\}"#;
+            r#"metric(\{(k="v"|k=~'a\.\*'|c!=`b`|k="\\""),?\})?|\{__name__=~"metric\.\+"\}"#;
         selector.prop_recursive(4, 24, 2, |inner| {
             let forms = prop::sample::select(vec![
                 "sum by (pod) (A)",
@@ -71,7 +71,7 @@ mod tests {
                 "-(A)",
                 "(A) ^ -2",
                 "(A) / (B)",
-                "(A) > bool ignoring () group_left (B)",
+                "(A) > bool ignoring () group_left () (B)",
                 "(A) or on () (B)",
                 "(A) unless ignoring (k) (B)",
                 "max_over_time((A)[5m:1s] offset 1h)",

@@ -364,7 +364,7 @@ mod tests {
     #[test]
     fn a_bad_rule_is_named_with_its_cause() {
         for (fields, cause) in [
-            ("metricsQuery: '<<if .Series>>'", "metricsQuery: "),
+            ("metricsQuery: '<<.Series'", "metricsQuery: "),
             ("metricsQuery: q, name: {matches: '(a)(b)'}", "name.matches has several groups"),
             ("metricsQuery: q, name: {matches: '('}", "\"(\" is no regular expression"),
             ("metricsQuery: q, seriesFilters: [{is: a, isNot: b}]", "each of seriesFilters"),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::endpoint::Endpoint;
+use super::endpoint::QueryEndpoint;
 use super::liveness::{PART, Scrapes, frequency_query, scrapes_query};
 use super::reply::{self, Shapes, Vector};
 use super::rewrite::for_member;
@@ -84,7 +84,7 @@ impl Evaluation {
 }
 
 pub struct PrometheusServer {
-    pub endpoint: Endpoint,
+    pub endpoint: QueryEndpoint,
     /// Set for a store that several members share.
     pub cluster_label: Option<String>,
     settings: Settings,
@@ -100,7 +100,11 @@ pub fn is_refusal(failure: &Failure) -> bool {
 }
 
 impl PrometheusServer {
-    pub fn new(endpoint: Endpoint, cluster_label: Option<String>, context: &Context) -> Arc<Self> {
+    pub fn new(
+        endpoint: QueryEndpoint,
+        cluster_label: Option<String>,
+        context: &Context,
+    ) -> Arc<Self> {
         let (settings, shared) = (context.settings, context.shared.clone());
         let (evaluations, shown) = Default::default();
         Arc::new(Self { endpoint, cluster_label, settings, shared, evaluations, shown })

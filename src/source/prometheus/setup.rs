@@ -5,9 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail, ensure};
 
-use super::Prometheus;
 use super::declaration::{Declaration, ReadFile};
-use super::endpoint::{Credentials, Endpoint};
+use super::endpoint::{QueryEndpoint, StoreAccess};
 use super::lister::Lister;
 use super::promql::is_quotable;
 use super::rules::Rules;
@@ -27,7 +26,7 @@ pub struct Setup {
 enum Location {
     /// The path of a Service's proxy, in each member.
     Service(String),
-    Url(Box<Credentials>, OnceLock<Arc<Lister>>),
+    Url(Box<StoreAccess>, OnceLock<Arc<Lister>>),
 }
 
 impl Setup {
@@ -125,11 +124,10 @@ impl Setup {
     pub fn lister(
         &self,
         connection: &Arc<Connection>,
-        previous: Option<&Prometheus>,
+        previous: Option<(&Self, &Arc<Lister>)>,
     ) -> Arc<Lister> {
-        let kept =
-            previous.filter(|it| it.setup.origin == self.origin).map(|it| it.view.lister.clone());
-        let start = |endpoint: Endpoint| {
+        let kept = previous.filter(|it| it.0.origin == self.origin).map(|it| it.1.clone());
+        let start = |endpoint: QueryEndpoint| {
             let server = PrometheusServer::new(
                 endpoint,
                 self.origin.0.cluster_label.clone(),
@@ -138,15 +136,14 @@ impl Setup {
             Lister::new(server, self.rules.clone())
         };
         match &self.place {
-            Location::Service(path) => {
-                kept.unwrap_or_else(|| start(Endpoint::Proxy(connection.clone(), path.clone())))
-            }
+            Location::Service(path) => kept
+                .unwrap_or_else(|| start(QueryEndpoint::Proxy(connection.clone(), path.clone()))),
             Location::Url(credentials, shared) => {
                 let renewed = || kept.inspect(|it| it.server.endpoint.renew(credentials));
                 shared
                     .get_or_init(|| {
                         renewed().unwrap_or_else(|| {
-                            start(Endpoint::direct(credentials, &connection.context))
+                            start(QueryEndpoint::direct(credentials, &connection.context))
                         })
                     })
                     .clone()

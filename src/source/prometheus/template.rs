@@ -208,13 +208,7 @@ mod tests {
         ] {
             assert_eq!(render(template, "hits", "verb in (a.b,c)").unwrap(), expected);
         }
-        for bad in [
-            "<<if .Series>>",
-            "<<end>>",
-            "<<.Series",
-            "<<unknown .Series>>",
-            r#"{a="\""} > <<.LabelValuesByName.ns>>"#,
-        ] {
+        for bad in ["<<.Series", "<<unknown .Series>>", r#"{a="\""} > <<.LabelValuesByName.ns>>"#] {
             assert!(render(bad, "hits", "").is_err(), "{bad}");
         }
     }

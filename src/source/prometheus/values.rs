@@ -5,55 +5,29 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::MergeRules;
 use super::catalog::{MetricNames, NAMESPACE_LABEL, Origin};
-use super::items::{Form, Items};
+use super::items::{ResultForm, Items};
 use super::liveness::Pulse;
 use super::losses::{self, LostSeries};
+use super::metric_query::MetricQuery;
 use super::promql::Matchers;
 use super::resources::GroupResource;
 use super::rules::{AdapterRule, NamedQuery};
 use super::template::{Arguments, Sharing};
-use super::view::{MemberView, Observation, Promql, is_too_much, stopped};
+use super::view::{Observation, Promql, is_too_much, stopped};
 use crate::member::source::{FetchProgress, Fetched};
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
-use crate::model::query::{Api, Pick, Query, Series};
+use crate::model::query::{Api, Pick};
 use crate::model::readings::{Interruption, MissingSample, Readings};
-use crate::model::selector::Selector;
 use crate::model::value::{Merge, Nature};
 
 const TARGET_DOWN: &str = "Prometheus cannot scrape a target that had this metric";
 
-/// One query for a custom or an external metric.
-pub struct MetricQuery<'a> {
-    pub view: &'a MemberView,
-    pub query: &'a Query,
-    pub metric: &'a str,
-    /// `None` for an external metric.
-    pub resource: Option<GroupResource>,
-    /// Of the series.
-    pub selector: Option<&'a Selector>,
-}
+/// Gives the `merge` that the config file sets for a metric.
+pub type MergeRules = Arc<dyn Fn(&str) -> Option<Merge> + Send + Sync>;
 
 impl<'a> MetricQuery<'a> {
-    /// `None` if there can be no such metric.
-    pub fn new(view: &'a MemberView, query: &'a Query) -> Option<Self> {
-        let (metric, resource, selector) = match (&query.series, &query.pick) {
-            (Series::Custom { resource, metric, selector }, _) => {
-                (metric, Some(GroupResource::of_path(resource)), Some(selector))
-            }
-            (Series::External { metric }, Pick::Matching(selector)) => {
-                (metric, None, Some(selector))
-            }
-            (Series::External { metric }, _) => (metric, None, None),
-            (Series::Usage(_), _) => return None,
-        };
-        let is_possible: bool =
-            resource.as_ref().is_none_or(|it| it.is_namespaced == query.namespace.is_some());
-        is_possible.then_some(Self { view, query, metric, resource, selector })
-    }
-
     fn named(&self) -> Option<&'a NamedQuery> {
         self.view.rules().named(self.query.api(), self.metric)
     }
@@ -90,7 +64,7 @@ impl<'a> MetricQuery<'a> {
     }
 
     pub async fn fetch(&self, merge_rules: &MergeRules, progress: &FetchProgress) -> Fetched {
-        let reader = |form: Form<'a>, promql: &Promql| {
+        let reader = |form: ResultForm<'a>, promql: &Promql| {
             let nature = Nature { merge: promql.traits.merge, is_fleet_wide: promql.is_fleet_wide };
             let by_rule: Option<Merge> = merge_rules(self.metric);
             Items { asked: self, form, nature, by_rule }
@@ -107,7 +81,7 @@ impl<'a> MetricQuery<'a> {
                 namespace_label: NAMESPACE_LABEL.to_owned(),
                 party: String::new(),
             };
-            return self.read(&promql, reader(Form::Named, &promql), progress).await;
+            return self.read(&promql, reader(ResultForm::Named, &promql), progress).await;
         }
         let Some((rule, series, matchers)) = self.find_rule().await? else { return Ok(None) };
         let Some((label, Sharing { traits, is_by_object })) = self.sharing(rule) else {
@@ -122,7 +96,7 @@ impl<'a> MetricQuery<'a> {
                 [rule.mapping.namespace_label().unwrap_or_default(), self.query.party()],
             )
         };
-        let form = Form::Rule(label);
+        let form = ResultForm::Rule(label);
         // A namespace is named by its matcher already.
         let objects = self
             .resource
@@ -205,7 +179,7 @@ impl<'a> MetricQuery<'a> {
         wanted.extend(
             self.query
                 .home_namespace()
-                .filter(|_| items.form == Form::Named)
+                .filter(|_| items.form == ResultForm::Named)
                 .map(|it| (NAMESPACE_LABEL, it)),
         );
         if let (Some(label), Pick::Named(name)) = (label, &self.query.pick) {

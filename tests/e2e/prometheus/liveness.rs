@@ -88,8 +88,11 @@ async fn a_failed_scrape_is_no_fall_in_load() {
                 "a/db" => ("db-0", 10),
                 _ => ("web-b", 40),
             };
-            let line =
-                format!("busy{{namespace=\"shop\",service=\"web\",pod=\"{pod}\"}} {value}\n");
+            let busy = |pod: &str, value: u32| {
+                format!("busy{{namespace=\"shop\",service=\"web\",pod=\"{pod}\"}} {value}\n")
+            };
+            let line: String =
+                busy(pod, value) + &if target == "b" { busy("db-0", 0) } else { String::new() };
             (target != failing).then(|| if target == idle { "other 1\n".to_owned() } else { line })
         };
         let store = Database::start(program, &["a/web", "a/db", "b"], page).await;

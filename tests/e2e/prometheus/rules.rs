@@ -21,7 +21,7 @@ rules:
     name: {as: jobs_each}
     metricsQuery: >
       sum by (<<.GroupBy>>) (busy{<<.LabelMatchers>>}) * 0
-      + on () group_left (sum(jobs) / count(busy{<<.LabelMatchers>>}))
+      + on () group_left () (sum(jobs) / count(busy{<<.LabelMatchers>>}))
   - seriesQuery: busy
     resources: *usual
     name: {as: piped}
@@ -107,7 +107,7 @@ async fn rules_mean_the_same_in_a_store_and_in_a_members_own_prometheus() {
             (format!("{shop}/services/web/or_zero"), "web=110"),
             (format!("{shop}/pods/*/or_zero?labelSelector=app=web"), "web-a=60 web-b=40"),
             (format!("{shop}/pods/*/jobs_each?labelSelector=app=web"), "web-a=60 web-b=40"),
-            (format!("{shop}/pods/*/jobs_each"), "db-0=25 web-a=30 web-b=20"),
+            (format!("{shop}/pods/*/jobs_each"), "db-0=30 web-a=30 web-b=20"),
             (format!("{shop}/pods/*/piped?labelSelector=app=web"), "web-a=60 web-b=40"),
             (format!("{EXTERNAL}/namespaces/shop/jobs"), "orders=100"),
             (format!("{shop}/services/web/latency"), "web=500m"),
@@ -120,7 +120,7 @@ async fn rules_mean_the_same_in_a_store_and_in_a_members_own_prometheus() {
             assert_eq!(server.brief(&path).await, expected, "{path}");
         }
         let status: String = server.get(&format!("{METRICS}/clusters")).await.text();
-        assert!(status.contains("the seriesQuery {refused"), "{status}");
+        assert!(status.contains("the seriesQuery {refused: HTTP 400: "), "{status}");
     }
 
     // The members' medians are 80 and 70.
