@@ -11,10 +11,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::catalog::{MetricNames, NAMESPACE_LABEL};
-use super::liveness::Scrapes;
+use super::liveness::ScrapeTimes;
 use super::reply::Shapes;
 use super::rules::{NamedQuery, Rules};
-use super::server::{InstantQuery, PrometheusServer, Reuse, Turn, is_refusal};
+use super::server::{InstantQuery, PrometheusServer, Reuse, RequestTurn, is_refusal};
 use crate::member::api_client::pause_after;
 use crate::model::failure::Failure;
 use crate::model::text::printable;
@@ -31,7 +31,7 @@ const CONCURRENT_REQUESTS: usize = 4;
 pub struct LastListing {
     /// The last one in which Prometheus answered.
     pub catalog: Option<Arc<MetricNames>>,
-    pub scrapes: Option<Arc<Scrapes>>,
+    pub scrapes: Option<Arc<ScrapeTimes>>,
     /// With the rule or query that it concerns, as the start of a sentence.
     pub problem: Option<(String, Failure)>,
 }
@@ -113,7 +113,7 @@ async fn follow(
                 let query: String = printable(&rules.discovered[*position].series_query, 100);
                 (format!("the seriesQuery {query}: "), cause.clone())
             });
-        let scrapes: Option<Arc<Scrapes>> = scrapes.ok().map(Arc::new);
+        let scrapes: Option<Arc<ScrapeTimes>> = scrapes.ok().map(Arc::new);
         // One query that fails does not keep the others from being listed.
         for named in &rules.queries {
             let failure: Option<Failure> =
@@ -168,7 +168,7 @@ async fn list_rules(
 async fn add_query(
     server: &Arc<PrometheusServer>,
     named: &NamedQuery,
-    scrapes: Option<&Scrapes>,
+    scrapes: Option<&ScrapeTimes>,
     catalog: &mut MetricNames,
 ) -> Result<(), Failure> {
     let is_for_each: bool =
@@ -186,7 +186,7 @@ async fn add_query(
             is_witness: !named.traits.invents_series,
         };
         for (cluster, results) in
-            &*server.evaluate(query, Reuse::WhileFresh, Turn::default()).await?.vector
+            &*server.evaluate(query, Reuse::WhileFresh, RequestTurn::default()).await?.vector
         {
             let cluster: &str =
                 if named.is_fleet_wide { "" } else { member.as_ref().unwrap_or(cluster) };

@@ -114,12 +114,12 @@ pub fn milliseconds(point: &VectorPoint) -> Option<i64> {
 
 /// The results of [`scrapes_query`] and [`frequency_query`].
 #[derive(Default)]
-pub struct Scrapes {
+pub struct ScrapeTimes {
     pub parts: Arc<Vector>,
     pub frequencies: Arc<Vector>,
 }
 
-impl Scrapes {
+impl ScrapeTimes {
     fn points(&self, cluster: &str, part: &str) -> &[VectorPoint] {
         self.parts.get(cluster).and_then(|it| it.get(part)).map_or(&[], Vec::as_slice)
     }
@@ -213,7 +213,7 @@ mod tests {
                 ("a", "newest", 1e3 - own),
                 ("b", "newest", 1e3 - other),
             ]);
-            let scrapes = Scrapes { parts, frequencies: result(&[("a", "", 0.1)]) };
+            let scrapes = ScrapeTimes { parts, frequencies: result(&[("a", "", 0.1)]) };
             assert_eq!(scrapes.pulse("a", is_remote), Some(expected), "{own} {other}");
             assert_eq!(scrapes.pulse("unknown", is_remote), None);
         }
@@ -221,7 +221,7 @@ mod tests {
 
     #[test]
     fn our_own_queries_are_promql_whatever_a_target_is_called() {
-        let scrapes = Scrapes { parts: result(&[("a", "down", 0.0)]), ..Default::default() };
+        let scrapes = ScrapeTimes { parts: result(&[("a", "down", 0.0)]), ..Default::default() };
         let lost = lost_series_query("__name__=\"x\"", scrapes.down("a"));
         assert!(lost.contains(r#"job=~"a\"\\(",instance=~"10\\.0\\.0\\.1:80""#), "{lost}");
         let shared = [None, Some("c"), Some("k8s.cluster")]

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::endpoint::QueryEndpoint;
-use super::liveness::{PART, Scrapes, frequency_query, scrapes_query};
+use super::liveness::{PART, ScrapeTimes, frequency_query, scrapes_query};
 use super::reply::{self, Shapes, Vector};
 use super::rewrite::for_member;
 use crate::client::reply::Reply;
@@ -55,7 +55,7 @@ pub enum Reuse {
 
 /// Whose rate limiter a request waits for, and in which namespace's line.
 #[derive(Clone, Default)]
-pub struct Turn {
+pub struct RequestTurn {
     /// Without it, that of the endpoint.
     pub member: Option<Arc<Context>>,
     pub party: String,
@@ -114,7 +114,7 @@ impl PrometheusServer {
         self: &Arc<Self>,
         query: InstantQuery,
         reuse: Reuse,
-        turn: Turn,
+        turn: RequestTurn,
     ) -> Result<Arc<Evaluated>, Failure> {
         self.find_or_start(query, reuse, turn)?.result().await
     }
@@ -123,7 +123,7 @@ impl PrometheusServer {
         self: &Arc<Self>,
         query: InstantQuery,
         reuse: Reuse,
-        turn: Turn,
+        turn: RequestTurn,
     ) -> Result<Evaluation, Failure> {
         let (mut evaluations, sent_at) = (self.evaluations.lock(), Instant::now());
         let max_age: Duration = self.settings.max_age;
@@ -166,7 +166,7 @@ impl PrometheusServer {
     async fn send(
         &self,
         query: &InstantQuery,
-        turn: &Turn,
+        turn: &RequestTurn,
         sent_at: Instant,
     ) -> Result<Evaluated, Failure> {
         let limiter =
@@ -207,10 +207,10 @@ impl PrometheusServer {
 
     /// The state of the scrapes, about as new as a request that was sent then. A store that refuses these
     /// queries is like one that keeps no `up`.
-    pub async fn scrapes(self: &Arc<Self>, sent_at: Instant) -> Result<Scrapes, Failure> {
+    pub async fn scrapes(self: &Arc<Self>, sent_at: Instant) -> Result<ScrapeTimes, Failure> {
         let read = async |text: String, reuse: Reuse| {
             let query = InstantQuery { text, split_by: PART.to_owned(), ..InstantQuery::default() };
-            match self.evaluate(query, reuse, Turn::default()).await {
+            match self.evaluate(query, reuse, RequestTurn::default()).await {
                 Err(failure) if is_refusal(&failure) => Ok(Arc::default()),
                 other => other.map(|it| it.vector.clone()),
             }
@@ -220,7 +220,7 @@ impl PrometheusServer {
             read(scrapes_query(label), Reuse::Beside(sent_at)),
             read(frequency_query(label), Reuse::Long)
         )?;
-        Ok(Scrapes { parts, frequencies })
+        Ok(ScrapeTimes { parts, frequencies })
     }
 
     pub async fn list(&self, series_query: &str) -> Result<Shapes, Failure> {

@@ -8,11 +8,11 @@ use tokio::time::Instant;
 
 use super::analysis::Traits;
 use super::lister::Lister;
-use super::liveness::{Pulse, Scrapes, last_scrape_query, milliseconds};
+use super::liveness::{Pulse, ScrapeTimes, last_scrape_query, milliseconds};
 use super::objects::ObjectPicker;
 use super::reply::{Namespaces, VectorPoint};
 use super::rules::Rules;
-use super::server::{Evaluated, InstantQuery, PrometheusServer, Reuse, Turn, is_refusal};
+use super::server::{Evaluated, InstantQuery, PrometheusServer, Reuse, RequestTurn, is_refusal};
 use super::template::{Arguments, Template};
 use crate::member::source::FetchProgress;
 use crate::model::failure::Failure;
@@ -55,7 +55,7 @@ pub struct Observation<'a> {
     pub points: MemberPoints,
     /// What the store calls the member.
     pub name: &'a str,
-    pub scrapes: Scrapes,
+    pub scrapes: ScrapeTimes,
     pub interruption: Option<Box<Interruption>>,
 }
 
@@ -137,7 +137,7 @@ impl MemberView {
             true => self.own_part(promql, name, evaluated?, true)?,
             false => self.evaluate(promql, name, None, false).await?,
         };
-        let scrapes: Scrapes = scrapes?;
+        let scrapes: ScrapeTimes = scrapes?;
         let pulse: Pulse = match self.pulse(name, &scrapes, sent_at).await {
             Err(Failure::NoSamples(_)) if promql.is_fleet_wide => Pulse::OnTime,
             other => other?,
@@ -165,7 +165,7 @@ impl MemberView {
         if self.names.len() == 1 || shown().is_some() {
             return Ok(shown().unwrap_or(&self.names[0]));
         }
-        let scrapes: Scrapes = self.server().scrapes(Instant::now()).await?;
+        let scrapes: ScrapeTimes = self.server().scrapes(Instant::now()).await?;
         Ok(self.names.iter().find(|name| scrapes.has(name)).unwrap_or(&self.names[0]))
     }
 
@@ -178,7 +178,7 @@ impl MemberView {
     async fn pulse(
         &self,
         name: &str,
-        scrapes: &Scrapes,
+        scrapes: &ScrapeTimes,
         sent_at: Instant,
     ) -> Result<Pulse, Failure> {
         let pulse: Result<Pulse, Failure> =
@@ -231,7 +231,7 @@ impl MemberView {
             member: self.cluster_label().map(|_| name.to_owned()),
             ..InstantQuery::default()
         };
-        let turn = Turn { member: Some(self.objects.api.context.clone()), party: String::new() };
+        let turn = RequestTurn { member: Some(self.objects.api.context.clone()), party: String::new() };
         match self.server().evaluate(query, Reuse::Long, turn).await {
             Err(failure) if is_refusal(&failure) => Ok(None),
             other => other.map(|evaluated| Some(MemberPoints { evaluated, cluster: None })),
@@ -253,7 +253,7 @@ impl MemberView {
     }
 
     /// A member's own evaluation waits for its own rate limiter, so that many members do not queue for one.
-    fn request(&self, promql: &Promql, name: &str, may_share: bool) -> (InstantQuery, Turn) {
+    fn request(&self, promql: &Promql, name: &str, may_share: bool) -> (InstantQuery, RequestTurn) {
         let shared: Option<&String> = promql.shared_text(may_share);
         let is_own: bool =
             self.cluster_label().is_some() && shared.is_none() && !promql.is_fleet_wide;
@@ -266,7 +266,7 @@ impl MemberView {
         };
         (
             query,
-            Turn {
+            RequestTurn {
                 member: is_own.then(|| self.objects.api.context.clone()),
                 party: promql.party.clone(),
             },
