@@ -9,6 +9,7 @@ tests:
       - {series: 'fleet_metrics_refused_answers_total{route="custom"}', values: 0x10 1+4x29}
       - {series: 'fleet_metrics_estimated_answers_total', values: 0x10 1+4x29}
       - {series: 'fleet_metrics_checkpoint_failing', values: 0x9 1x30}
+      - {series: 'fleet_metrics_config_refused', values: 0x9 1x30}
       - {series: 'fleet_metrics_certificate_expiry_timestamp_seconds', values: 1815000x40}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
@@ -21,4 +22,5 @@ tests:
           - {labels: '{alertname="FleetMetricsRefusingAnswers"}', value: 1}
           - {labels: '{alertname="FleetMetricsEstimating"}', value: 1}
           - {labels: '{alertname="FleetMetricsCheckpointFailing"}', value: 1}
+          - {labels: '{alertname="FleetMetricsConfigRefused"}', value: 1}
           - {labels: '{alertname="FleetMetricsCertificateExpiring"}', value: 1}

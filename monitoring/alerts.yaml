@@ -25,6 +25,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A new replica could not estimate a failing member; `fleet-metrics status` says why.
+      - alert: FleetMetricsConfigRefused
+        expr: max(fleet_metrics_config_refused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The config file was refused, so a new pod would not start; `fleet-metrics status` says why.
       - alert: FleetMetricsPartialAnswers
         expr: sum by (route) (rate(fleet_metrics_partial_answers_total[5m])) > 0
         for: 30m

@@ -1,6 +1,15 @@
-//! What the autoscalers ask for, and what they make of an answer.
+//! What the autoscalers ask for, and what they make of an answer. Nothing here does I/O.
 
-#[cfg(test)]
 pub mod arithmetic;
+pub mod comparison;
+#[cfg(test)]
+mod fixtures;
+pub mod judgement;
+pub mod manifest;
+pub mod observation;
 pub mod pitfalls;
 pub mod spec;
+#[cfg(test)]
+pub mod stabilizer;
+pub mod suggestion;
+pub mod want;

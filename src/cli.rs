@@ -13,7 +13,7 @@ use crate::logging;
 use crate::server::startup::flags::ServeFlags;
 use crate::server::startup::{compatibility, running, serve};
 use crate::terminal::say;
-use commands::{agent, autoscalers, clusters, demo, explain, install, metrics, top};
+use commands::{agent, autoscalers, clusters, compare, demo, explain, install, metrics, top};
 
 /// Each worker has a heap of its own, and a few serve the largest fleet.
 const MAX_WORKERS: usize = 8;
@@ -24,7 +24,7 @@ Start here:
   fleet-metrics demo                        Try it on simulated clusters
   fleet-metrics top pods -A --all-contexts  See your own clusters, with nothing installed
   fleet-metrics enable --image IMAGE        Install it on a control plane
-  fleet-metrics autoscalers -A              Check that each autoscaler gets its metrics
+  fleet-metrics autoscalers -A              Check that each autoscaler follows its load
   fleet-metrics explain hpa/web -n shop     See where its numbers come from
 
 `fleet-metrics COMMAND --help` tells more. With no command it is the server, whose flags are below.";
@@ -53,8 +53,10 @@ enum Command {
     Top(top::TopFlags),
     /// Show each member's state, and why it is absent or failing
     Clusters(clusters::ClustersFlags),
-    /// Show what each autoscaler gets; the exit code is 3 if one lacks a metric
+    /// Check that each autoscaler does the right thing; the exit code is 3 if one cannot work
     Autoscalers(autoscalers::AutoscalersFlags),
+    /// Compare the registered adapter with fleet-metrics; the exit code is 3 if an autoscaler would act differently
+    Compare(Box<compare::CompareFlags>),
     /// Show each member's part of an answer, and how they were merged
     Explain(explain::ExplainFlags),
     /// Show which custom and external metrics exist, where, and under which rule
@@ -135,6 +137,7 @@ async fn dispatch(cli: Cli, matches: &clap::ArgMatches) -> anyhow::Result<ExitCo
         Some(Command::Top(flags)) => top::run(flags, cli.serve).await?,
         Some(Command::Clusters(flags)) => clusters::run(flags, cli.serve).await?,
         Some(Command::Autoscalers(flags)) => return autoscalers::run(flags, cli.serve).await,
+        Some(Command::Compare(flags)) => return compare::run(*flags, cli.serve).await,
         Some(Command::Explain(flags)) => explain::run(flags, cli.serve).await?,
         Some(Command::Metrics(flags)) => metrics::run(flags, cli.serve).await?,
         Some(Command::Agent(flags)) => agent::run(*flags).await?,

@@ -13,8 +13,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::output::naming::Names;
+use crate::client::access::Access;
 use crate::client::{Client, JSON};
-use crate::cluster::status::FleetReport;
+use crate::cluster::status::{ClusterReport, FleetReport};
+use crate::inventory::Inventory;
 use crate::inventory::kubeconfig_file::{ContextFiles, KubeContext};
 use crate::inventory::kubeconfigs;
 use crate::model::scope::Scope;
@@ -25,6 +27,7 @@ use crate::server::listener::Handler;
 use crate::server::startup::flags::{ServeFlags, parse_timeout};
 use crate::server::startup::running::{self_signed, start_fleet};
 use crate::server::{App, AppOptions};
+use crate::source::api::bypass::MetricsServer;
 use crate::terminal::{remark, with_progress};
 
 const MAX_ANSWER_BYTES: usize = 2 << 30;
@@ -50,30 +53,30 @@ pub struct BackendFlags {
     /// The longest wait for a context that is asked directly
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
     member_timeout: Duration,
-    /// The rules and Prometheus queries for contexts that are asked directly
+    /// The rules and Prometheus queries for clusters that are asked directly
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Only these members, by their own names or their contexts'
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     cluster: Vec<String>,
 }
 
-enum Destination {
+pub enum Destination {
     Remote(Client),
     /// A server that listens nowhere, and its token.
     Local(Arc<App>, String),
 }
 
 pub struct Backend {
-    route: Destination,
+    pub server: Destination,
     pub default_namespace: String,
     pub names: Names,
     /// The members that `--cluster` picks; empty for all.
     pub picked: Vec<String>,
     /// Set if what answers `metrics.k8s.io` there is known to be something else.
     pub is_foreign: bool,
-    /// Whether some member is read through its agent, as far as the caller may know.
-    pub has_agents: bool,
+    /// As the control plane's server reports them; empty if the caller may not list them.
+    pub clusters: Vec<ClusterReport>,
     /// The control plane, or each context with its member's name.
     pub api_servers: Vec<(Option<String>, Client)>,
 }
@@ -126,39 +129,89 @@ impl BackendFlags {
         }
     }
 
-    async fn open_remote(&self) -> anyhow::Result<Backend> {
+    pub fn is_direct(&self) -> bool {
+        self.all_contexts || !self.member_kubeconfig.is_empty()
+    }
+
+    async fn control_plane(&self) -> anyhow::Result<(Client, Access, String)> {
         let (access, default_namespace) =
             kubeconfigs::load(self.kubeconfig.as_deref(), self.context.as_deref())
                 .map_err(|error| anyhow!("{error:#}; {OTHER_WAY}"))?;
         let client = Client::new(Ok(&access));
         client.log_in().await;
-        let route = Destination::Remote(client.clone());
-        let ApiAnswer { status, body: answer, .. } =
-            with_progress("Connecting", route.get(CLUSTERS)).await?.parsed();
-        let has_agents: bool = answer["items"]
-            .as_array()
-            .is_some_and(|all| all.iter().any(|it| it["route"] == "agent"));
+        Ok((client, access, default_namespace))
+    }
+
+    async fn open_remote(&self) -> anyhow::Result<Backend> {
+        let (client, _, default_namespace) = self.control_plane().await?;
+        self.behind(Destination::Remote(client.clone()), client, default_namespace).await
+    }
+
+    /// Reads the control plane's inventories in this process, as a server would, and writes nothing.
+    pub async fn open_beside_control_plane(
+        &self,
+        mut flags: ServeFlags,
+    ) -> anyhow::Result<Backend> {
+        let (client, access, default_namespace) = self.control_plane().await?;
+        flags.inventories.cluster_api_join = false;
+        let metrics_server: MetricsServer = flags.inventories.metrics_server(&client, &access)?;
+        let inventories =
+            flags.inventories.start(&client, &tokio::sync::watch::channel(access).1)?;
+        self.behind(
+            self.start(flags, inventories, Some(metrics_server)).await?,
+            client,
+            default_namespace,
+        )
+        .await
+    }
+
+    async fn behind(
+        &self,
+        server: Destination,
+        control_plane: Client,
+        default_namespace: String,
+    ) -> anyhow::Result<Backend> {
+        let ApiAnswer { status, body, .. } =
+            with_progress("Connecting", server.fetch(CLUSTERS)).await?;
+        let clusters: Option<Vec<ClusterReport>> =
+            FleetReport::deserialize(&body).ok().map(|it| it.items);
         // A caller who may not list the members can still name them.
-        let names: Names = FleetReport::deserialize(&answer).map_or_else(
-            |_| Names::unknown(),
-            |report| Names::new(report.items.into_iter().map(|it| (it.name, it.context))),
-        );
-        let is_foreign: bool = status == StatusCode::NOT_FOUND;
+        let names: Names = clusters.as_ref().map_or_else(Names::unknown, |all| {
+            Names::new(all.iter().map(|it| (it.name.clone(), it.context.clone())))
+        });
         Ok(Backend {
-            route,
+            server,
             default_namespace,
             picked: names.pick(&self.cluster)?,
             names,
-            is_foreign,
-            has_agents,
-            api_servers: vec![(None, client)],
+            is_foreign: status == StatusCode::NOT_FOUND,
+            clusters: clusters.unwrap_or_default(),
+            api_servers: vec![(None, control_plane)],
         })
+    }
+
+    /// Starts a server that listens nowhere, and asks its members live.
+    async fn start(
+        &self,
+        mut flags: ServeFlags,
+        inventories: Vec<Inventory>,
+        metrics_server: Option<MetricsServer>,
+    ) -> anyhow::Result<Destination> {
+        (flags.members.member_timeout, flags.members.max_age) =
+            (self.member_timeout, Duration::ZERO);
+        flags.config = self.config.clone();
+        let (fleet, _) = start_fleet(&flags, inventories, metrics_server, None)?;
+        with_progress("Reaching the clusters", fleet.clusters.until_ready()).await;
+        let token: String = crate::pki::random_token()?;
+        let access = AccessControl::standalone(&token, Vec::new());
+        let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
+        Ok(Destination::Local(App::new(fleet, access, self_signed(&[])?.0, options), token))
     }
 
     async fn open_local(
         &self,
         files: ContextFiles,
-        mut defaults: ServeFlags,
+        defaults: ServeFlags,
         scope: Scope,
     ) -> anyhow::Result<Backend> {
         let mut contexts: Vec<KubeContext> = files.read(&mut Files::default())?;
@@ -173,22 +226,13 @@ impl BackendFlags {
             contexts.iter().map(|it| it.namespace.as_deref().unwrap_or("default")).collect();
         let agreed: Option<&str> = namespaces.first().copied().filter(|_| namespaces.len() == 1);
         let _logins: Vec<Client> = kubeconfigs::log_in(&contexts).await;
-        (defaults.members.member_timeout, defaults.members.max_age) =
-            (self.member_timeout, Duration::ZERO);
-        defaults.config = self.config.clone();
-        let (fleet, _) = start_fleet(&defaults, vec![files.start(scope, is_wanted)?], None)?;
-        with_progress("Reaching the clusters", fleet.clusters.until_ready()).await;
-        let token: String = crate::pki::random_token()?;
-        let access = AccessControl::standalone(&token, Vec::new());
-        let options = AppOptions { max_in_flight: 1_000, ..AppOptions::default() };
-        let app = App::new(fleet, access, self_signed(&[])?.0, options);
         Ok(Backend {
-            route: Destination::Local(app, token),
+            server: self.start(defaults, vec![files.start(scope, is_wanted)?], None).await?,
             default_namespace: agreed.unwrap_or("default").to_owned(),
             names,
             picked,
             is_foreign: false,
-            has_agents: false,
+            clusters: Vec::new(),
             api_servers: contexts
                 .iter()
                 .map(|it| {
@@ -213,24 +257,21 @@ pub fn no_server(detail: &str) -> anyhow::Error {
 impl Backend {
     /// Prints the answer's warnings on standard error, as kubectl does.
     pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
-        let fetched: ApiAnswer = with_progress("Waiting for the answer", self.fetch(path)).await?;
+        let fetched: ApiAnswer =
+            with_progress("Waiting for the answer", self.server.fetch(path)).await?;
         fetched.warnings.iter().for_each(|warning| remark(&format!("Warning: {warning}")));
         fetched.into_object()
     }
 
-    pub async fn fetch(&self, path: &str) -> anyhow::Result<ApiAnswer> {
-        Ok(self.route.get(path).await?.parsed())
-    }
-
     /// For an answer that is too large to be held as a [`Value`] too.
     pub async fn fetch_as<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        let answer: ApiAnswer<Bytes> = self.route.get(path).await?;
+        let answer: ApiAnswer<Bytes> = self.server.get(path).await?;
         let read = serde_json::from_slice(&answer.body).context("the answer is malformed");
         read.or_else(|malformed| answer.parsed().into_object().and(Err(malformed)))
     }
 
     pub fn is_direct(&self) -> bool {
-        matches!(self.route, Destination::Local(..))
+        matches!(self.server, Destination::Local(..))
     }
 }
 
@@ -253,6 +294,10 @@ pub fn in_members(path: &str, members: &[String]) -> String {
 }
 
 impl Destination {
+    pub async fn fetch(&self, path: &str) -> anyhow::Result<ApiAnswer> {
+        Ok(self.get(path).await?.parsed())
+    }
+
     async fn get(&self, path: &str) -> anyhow::Result<ApiAnswer<Bytes>> {
         let request = Request::get(path).header(header::ACCEPT, JSON);
         let response: Response<Body> = match self {

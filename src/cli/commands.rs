@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod autoscalers;
 pub mod clusters;
+pub mod compare;
 pub mod demo;
 pub mod explain;
 pub mod install;

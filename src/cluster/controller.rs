@@ -36,12 +36,16 @@ struct Running {
     route: Route,
 }
 
+/// Why the config file was refused when it was last read, if it was.
+pub type ConfigProblem = Arc<parking_lot::Mutex<Option<String>>>;
+
 /// What the controller keeps current for everyone else.
 pub struct Clusters {
     pub registry: ArcSwap<Registry>,
     pub inventories: Vec<&'static str>,
     pub settings: Settings,
     pub config: watch::Receiver<Arc<Config>>,
+    pub config_problem: ConfigProblem,
     /// Once true, it stays true: a failing member must not take the server out of service.
     pub is_ready: watch::Sender<bool>,
     pub shared: Arc<Shared>,
@@ -65,7 +69,7 @@ impl Clusters {
         inventories: &[Inventory],
         settings: Settings,
         memory: Pools,
-        config: watch::Receiver<Arc<Config>>,
+        (config, config_problem): (watch::Receiver<Arc<Config>>, ConfigProblem),
     ) -> Arc<Self> {
         let inventories: Vec<&'static str> = inventories.iter().map(|it| it.name).collect();
         let unread = inventories.iter().map(|name| (*name, "starting".to_owned())).collect();
@@ -75,6 +79,7 @@ impl Clusters {
             inventories,
             settings,
             config,
+            config_problem,
             is_ready: watch::Sender::new(false),
             checkpoint: Checkpoint::new(memory.last_known.clone()),
             shared: Arc::new(Shared { memory, ..Shared::default() }),

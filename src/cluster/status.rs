@@ -17,6 +17,9 @@ pub struct FleetReport {
     pub inventories: Vec<InventoryReport>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<CheckpointStatus>,
+    /// Set while the last good config file is used in place of the present one.
+    #[serde(default, rename = "configProblem", skip_serializing_if = "Option::is_none")]
+    pub config_problem: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -65,7 +68,9 @@ pub struct ClusterReport {
     pub latency_seconds: Option<f64>,
 }
 
-pub fn report(Clusters { registry, inventories, checkpoint, .. }: &Clusters) -> FleetReport {
+pub fn report(
+    Clusters { registry, inventories, checkpoint, config_problem, .. }: &Clusters,
+) -> FleetReport {
     let registry: &Registry = &registry.load();
     let items =
         registry.listed.iter().map(|Listed { name, inventory, context, remote, route, .. }| {
@@ -102,7 +107,12 @@ pub fn report(Clusters { registry, inventories, checkpoint, .. }: &Clusters) -> 
         problem: registry.problems.get(name).map(ToString::to_string),
     });
     let checkpoint: Option<CheckpointStatus> = checkpoint.status.lock().clone();
-    FleetReport { items: items.collect(), inventories: inventories.collect(), checkpoint }
+    FleetReport {
+        items: items.collect(),
+        inventories: inventories.collect(),
+        checkpoint,
+        config_problem: config_problem.lock().clone(),
+    }
 }
 
 fn describe(member: &Member, route: Route, registry: &Registry) -> ClusterReport {

@@ -18,7 +18,7 @@ pub struct Diagnosis {
     pub cure: String,
 }
 
-/// `None` if it is not installed. An error means that its state is unknown.
+/// `None` if `enable` has not installed it here. An error means that its state is unknown.
 pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Diagnosis>>> {
     let mut registered: Vec<Value> = Vec::new();
     let mut findings: Vec<Diagnosis> = Vec::new();
@@ -108,12 +108,49 @@ pub async fn examine(site: &Site) -> anyhow::Result<Option<Vec<Diagnosis>>> {
     Ok(Some(findings))
 }
 
-/// What the server that answers says of its checkpoint, if that is wrong. It works without one.
-pub async fn checkpoint_problem(site: &Site) -> Option<String> {
+/// What the server that answers `metrics.k8s.io` says of itself; `None` unless it is fleet-metrics.
+pub async fn own_report(site: &Site) -> Option<Value> {
     let request =
         http::Request::get("/apis/metrics.k8s.io/v1beta1/clusters").body(Vec::new()).ok()?;
     let report: Value = site.on(Side::ControlPlane).0.request(request).await.ok()?;
-    report["checkpoint"]["problem"].as_str().map(str::to_owned)
+    report["inventories"].is_array().then_some(report)
+}
+
+/// For a server that `enable` did not install, as when only the image was changed: the Service behind
+/// `metrics.k8s.io`, and what is wrong with the APIServices.
+pub async fn examine_other(site: &Site) -> anyhow::Result<(String, Vec<Diagnosis>)> {
+    let mut found: Vec<(Value, Option<Value>)> = Vec::new();
+    for wanted in manifests::api_services(site, &Choices::default())? {
+        let current: Option<Value> = site.on(Side::ControlPlane).get(&wanted).await?;
+        found.push((wanted, current));
+    }
+    let own = found.iter().find(|(wanted, _)| wanted["spec"]["group"] == "metrics.k8s.io");
+    let service: String =
+        own.and_then(|it| it.1.as_ref()).map(api_services::target).unwrap_or_default();
+    let diagnose = |(wanted, current): &(Value, Option<Value>)| {
+        let cause: String = match current {
+            Some(it) if api_services::target(it) == service => api_services::unavailability(it)?,
+            Some(it) => format!("{} points at {}", describe(it), api_services::target(it)),
+            None => format!("{} is missing", describe(wanted)),
+        };
+        Some(Diagnosis {
+            cause,
+            cure: format!("point it at {service}, and check that the control plane can reach that"),
+        })
+    };
+    let findings: Vec<Diagnosis> = found.iter().filter_map(diagnose).collect();
+    Ok((service, findings))
+}
+
+pub fn refused_config(report: &Value) -> Option<Diagnosis> {
+    Some(Diagnosis {
+        cause: format!(
+            "the config file was refused, and the last good one is used: {}",
+            report["configProblem"].as_str()?
+        ),
+        cure: "mend the file before a pod restarts, since a new pod would not start with it"
+            .to_owned(),
+    })
 }
 
 /// Why the Deployment's newest pods are not all ready, if they are not.

@@ -60,6 +60,16 @@ pub fn mebibytes(nanos: i128) -> i128 {
     nanos / 1_000_000_000 / (1 << 20)
 }
 
+/// A quantity for people, to three decimal places. Other text stays as it is.
+pub fn readable(text: &str) -> String {
+    let nanos: Option<i128> = text.parse::<Quantity>().ok().map(Quantity::nanos);
+    match nanos.filter(|_| text.ends_with(['n', 'u', 'm'])).map(|it| (it as f64 / 1e6).round()) {
+        Some(thousandths) if thousandths.abs() >= 1e3 => (thousandths / 1e3).to_string(),
+        Some(thousandths) if thousandths != 0.0 => format!("{thousandths}m"),
+        _ => text.to_owned(),
+    }
+}
+
 impl fmt::Display for Sum {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.memory {
@@ -68,5 +78,16 @@ impl fmt::Display for Sum {
             }
             None => self.value.fmt(out),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn people_get_three_decimal_places() {
+        let given = ["1427000002n", "1750m", "200400u", "12u", "3Gi", "100", "60m 60Mi"];
+        assert_eq!(given.map(readable), ["1.427", "1.75", "200m", "12u", "3Gi", "100", "60m 60Mi"]);
     }
 }

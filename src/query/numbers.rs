@@ -17,7 +17,7 @@ use crate::checkpoint::last_known::{LastKnown, MemberPart, ObjectKind, PodRecord
 use crate::config::Policy;
 use crate::model::labels::Labels;
 use crate::model::quantity::{Quantity, QuantityError};
-use crate::model::sum::Sum;
+use crate::model::sum::{Sum, readable};
 use crate::model::value::{Merge, Reading};
 
 /// Long enough for Karmada to have moved a lost member's replicas.
@@ -148,7 +148,10 @@ impl Merging<'_> {
                 Some(_) => Sum::of_values(of_members.filter_map(|it| Some(it.sum?.value))),
                 None => Sum::of_values(merge_parts(merge, &read)?.into_values().map(|it| it.value)),
             };
-            notes.push(format!("the value is an estimate; what can be read now gives {sum}"));
+            notes.push(format!(
+                "the value is an estimate; what can be read now gives {}",
+                readable(&sum.to_string())
+            ));
         }
         if is_whole && (self.last.is_some() || !decision.numbers.is_empty()) {
             let (whole_at, asked_at, unknown_since) = (self.now, self.now, Vec::new());

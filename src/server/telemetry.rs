@@ -159,7 +159,8 @@ fn counter(
 
 impl Collector for Current {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let FleetReport { items, inventories, checkpoint } = status::report(&self.fleet.clusters);
+        let FleetReport { items, inventories, checkpoint, config_problem } =
+            status::report(&self.fleet.clusters);
         let mut of_members = |name: &str, help: &str, read: fn(&ClusterReport) -> Option<f64>| {
             let running = items.iter().filter(|cluster| cluster.state.is_running());
             let samples = running.filter_map(|it| {
@@ -225,6 +226,8 @@ impl Collector for Current {
             ["estimated_answers", help],
             self.fleet.estimates.load(Ordering::Relaxed),
         )?;
+        let help: &str = "Whether the config file was refused, and the last good one is used.";
+        gauge(&mut encoder, ["config_refused", help], [(vec![], config_problem.is_some().into())])?;
         let CheckpointStatus { problem, written_bytes } = checkpoint.unwrap_or_default();
         let help: &str = "Whether the checkpoint cannot be read or written.";
         gauge(&mut encoder, ["checkpoint_failing", help], [(vec![], problem.is_some().into())])?;

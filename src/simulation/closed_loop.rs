@@ -12,9 +12,8 @@ use tracing::Instrument;
 
 use super::plant::{Ailment, Gauge, Plant, ask, ask_split};
 use super::replica::{Replica, simulate};
-use crate::autoscaler::arithmetic::{
-    PodsMetric, STABILIZATION, SYNC_PERIOD, Stabilizer, for_average_value,
-};
+use crate::autoscaler::arithmetic::{PodsMetric, for_average_value};
+use crate::autoscaler::stabilizer::{STABILIZATION, SYNC_PERIOD, Stabilizer};
 use crate::member::context::Settings;
 use crate::query::Fleet;
 
@@ -186,8 +185,13 @@ async fn recommend(
         Scaler::Federated(name) => {
             let (pods, each) = ask_split(fleet, name).await.ok()?.value;
             let sampled: usize = seen.iter().filter(|name| pods.contains(name)).count();
-            let metric =
-                PodsMetric { each, items: pods.len(), sampled, missing: seen.len() - sampled };
+            let metric = PodsMetric {
+                each,
+                items: pods.len(),
+                sampled,
+                missing: seen.len() - sampled,
+                stand_in: TARGET,
+            };
             (metric.replicas(TARGET, current, calibration), each * pods.len() as f64)
         }
     })

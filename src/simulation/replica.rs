@@ -99,7 +99,8 @@ impl ControlPlane {
             Config::parse(format!("apiVersion: fleet-metrics/v1\nrules: [{rules}]").as_bytes());
         let inventories = vec![Inventory::new("simulated", self.listing.subscribe())];
         let config = watch::channel(Arc::new(config.unwrap())).1;
-        let clusters = Clusters::new(&inventories, settings, Default::default(), config);
+        let clusters =
+            Clusters::new(&inventories, settings, Default::default(), (config, Arc::default()));
         let controller = Controller::new(&clusters, inventories, Box::new(self.clone()), false);
         let controller =
             tokio::spawn(controller.run().instrument(tracing::error_span!("controller")));

@@ -21,6 +21,8 @@ pub struct SourceOptions {
     pub merge_rules: MergeRules,
     /// `None` without a control plane.
     pub metrics_server: Option<Arc<MetricsServer>>,
+    /// For `compare`: an API that Prometheus can serve is not asked of the member.
+    pub prefers_prometheus: bool,
 }
 
 /// The sources that a member could use, with what they keep from one choice to the next.
@@ -30,6 +32,7 @@ pub struct Candidates {
     pub bypass: Arc<Bypass>,
     scraping: Scraping,
     merge_rules: MergeRules,
+    prefers_prometheus: bool,
     known: Mutex<Offered>,
 }
 
@@ -52,6 +55,7 @@ impl Candidates {
             bypass: Arc::new(Bypass::new(connection.clone(), options.metrics_server.clone())),
             scraping: Scraping::new(connection, member, &options.scrape),
             merge_rules: options.merge_rules.clone(),
+            prefers_prometheus: options.prefers_prometheus,
             known: Mutex::default(),
         }
     }
@@ -102,6 +106,7 @@ impl Candidates {
                 })
             };
             match (api, offer) {
+                _ if self.prefers_prometheus && prometheus.is_some() => prometheus,
                 (Api::Resource, None) => prometheus.or(scraping),
                 (Api::Resource, Some(offer)) => Some(own(offer, prometheus.or(scraping))),
                 (_, offer) => Chain::of([offer.map(|it| own(it, None)), prometheus, scraping]),

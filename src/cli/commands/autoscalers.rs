@@ -1,27 +1,33 @@
-//! `fleet-metrics autoscalers`: what each autoscaler's metrics are now, or why it gets none.
+//! `fleet-metrics autoscalers`: whether each autoscaler is doing the right thing.
 
+pub mod asking;
 pub mod reading;
+mod suggesting;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::{StreamExt, iter};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::metrics::read_catalog;
-use crate::autoscaler::pitfalls::{Pitfall, pitfall};
-use crate::autoscaler::spec::{Autoscaler, AutoscalerKind, Want};
+use crate::autoscaler::judgement::{Judgement, severity, judge};
+use crate::autoscaler::observation::Observed;
+use crate::autoscaler::pitfalls::Severity;
+use crate::autoscaler::spec::Autoscaler;
+use crate::autoscaler::suggestion::{Surroundings, suggest};
+use crate::autoscaler::want::{TOTAL, Want};
 use crate::cli::backend::{Backend, BackendFlags, in_members};
-use crate::cli::output::explanation::{Explained, ask};
 use crate::cli::output::sheet::{Cell, Sheet, word};
-use crate::client::objects::text_at;
-use crate::model::quantity::Quantity;
+use crate::client::objects::name_of;
 use crate::model::scope::Scope;
-use crate::model::sum::Sum;
 use crate::model::text::near_matches;
 use crate::server::startup::flags::ServeFlags;
 use crate::terminal::{say, say_json, say_safely, with_progress};
+use asking::{MetricAnswer, UNREGISTERED, members_for, observe};
 use reading::CONCURRENCY;
+use suggesting::Advice;
 
 /// 1 is for errors, and 2 for mistakes in the flags.
 const LACKS_A_METRIC: u8 = 3;
@@ -35,6 +41,18 @@ pub struct AutoscalersFlags {
     /// Those of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+    /// Print a working manifest for each one that is lacking or unsafe; nothing is applied
+    #[arg(long)]
+    suggest: bool,
+    /// With --suggest, take the autoscalers from this file, or with - from standard input
+    #[arg(
+        short,
+        long,
+        value_name = "FILE",
+        requires = "suggest",
+        conflicts_with = "all_namespaces"
+    )]
+    filename: Option<PathBuf>,
     /// Print JSON instead of a table
     #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
     output: Option<String>,
@@ -42,157 +60,176 @@ pub struct AutoscalersFlags {
     backend: BackendFlags,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum MetricStatus {
-    #[default]
-    Ok,
-    Flagged,
-    Unsafe,
-    Lacking,
-}
-
 /// One metric of one autoscaler.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     cluster: Option<String>,
     namespace: String,
     autoscaler: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    scaled_object: Option<String>,
     metric: String,
     target: String,
     path: Option<String>,
-    status: MetricStatus,
+    status: Severity,
     /// The sum of the answer's items.
     value: Option<String>,
     items: usize,
+    /// In the target's unit.
+    current: Option<String>,
+    replicas: Option<usize>,
+    /// By all the autoscaler's metrics.
+    needed_replicas: Option<usize>,
     notes: Vec<String>,
     near_matches: Vec<String>,
-    #[serde(skip)]
-    may_be_mistyped: bool,
+}
+
+struct Examined {
+    autoscaler: Autoscaler,
+    answers: Vec<MetricAnswer>,
+    observed: Vec<Result<Observed, String>>,
+    judgement: Judgement,
 }
 
 pub async fn run(flags: AutoscalersFlags, defaults: ServeFlags) -> anyhow::Result<ExitCode> {
-    let backend = flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
-    let namespace: &str = flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
-    let kinds = [AutoscalerKind::Stock, AutoscalerKind::Federated];
-    let autoscalers: Vec<Autoscaler> =
-        reading::find(&backend, &kinds, (!flags.all_namespaces).then_some(namespace), None).await?;
-    let wants = || autoscalers.iter().flat_map(|it| it.wants.iter().map(move |want| (it, want)));
-    let examined =
-        futures_util::stream::iter(wants()).map(|(it, want)| examine(&backend, it, want));
-    let mut findings: Vec<Finding> =
-        with_progress("Asking for their metrics", examined.buffered(CONCURRENCY).collect()).await;
-    if findings.iter().any(|finding| finding.may_be_mistyped) {
-        let known: Vec<(Option<String>, String)> = known_metrics(&backend).await;
-        for (finding, (_, want)) in
-            findings.iter_mut().zip(wants()).filter(|it| it.0.may_be_mistyped)
-        {
-            finding.near_matches = suggest(want, &known);
+    let opened = flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await;
+    let (backend, examined): (Option<Backend>, Vec<Examined>) = match &flags.filename {
+        // A file that holds the workloads too needs no cluster.
+        Some(path) => {
+            let backend: Option<Backend> = opened.ok();
+            let usual: &str = backend.as_ref().map_or("default", |it| &it.default_namespace);
+            let path: PathBuf =
+                if path.as_os_str() == "-" { "/dev/stdin".into() } else { path.clone() };
+            let found = reading::from_file(
+                &path,
+                flags.namespace.as_deref().unwrap_or(usual),
+                backend.as_ref(),
+            )
+            .await?;
+            (backend, found.into_iter().map(|it| Examined::new(it, Vec::new())).collect())
         }
-    }
-    match flags.output {
-        Some(_) => say_json(&serde_json::json!({"items": findings})),
-        None if findings.is_empty() => say("No autoscalers found."),
-        None => print(&findings, &backend),
-    }
-    let is_lacking: bool = findings.iter().any(|finding| finding.status == MetricStatus::Lacking);
-    Ok(if is_lacking { LACKS_A_METRIC.into() } else { ExitCode::SUCCESS })
-}
-
-async fn examine(backend: &Backend, autoscaler: &Autoscaler, want: &Want) -> Finding {
-    let mut finding = Finding {
-        cluster: autoscaler.member.clone(),
-        namespace: autoscaler.namespace.clone(),
-        autoscaler: format!("{}/{}", autoscaler.kind.name(), autoscaler.name),
-        metric: want.metric.clone(),
-        target: want.target.clone(),
-        path: want.path.clone().ok(),
-        ..Finding::default()
+        None => {
+            let backend: Backend = opened?;
+            let namespace: &str = flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
+            let found =
+                reading::find(&backend, (!flags.all_namespaces).then_some(namespace), None).await?;
+            let examined = iter(found).map(|it| examine(&backend, it)).buffered(CONCURRENCY);
+            let examined: Vec<Examined> =
+                with_progress("Asking for their metrics", examined.collect()).await;
+            (Some(backend), examined)
+        }
     };
-    let outcome: Result<(), String> = match &want.path {
-        Ok(path) => finding.read(backend, &in_members(path, &backend.picked)).await,
-        Err(problem) => Err(problem.clone()),
+    let is_name_in_doubt: bool =
+        examined.iter().flat_map(|it| &it.answers).any(|it| it.may_be_mistyped);
+    let known: Vec<(Option<String>, String)> = match &backend {
+        Some(backend) if is_name_in_doubt || flags.suggest => known_metrics(backend).await,
+        _ => Vec::new(),
     };
-    let pitfall: Option<Pitfall> = pitfall(autoscaler, want, backend.has_agents);
-    finding.status = match (&outcome, &pitfall) {
-        (Err(_), _) | (_, Some(Pitfall::Impossible(_))) => MetricStatus::Lacking,
-        (_, Some(Pitfall::Unsafe(_))) => MetricStatus::Unsafe,
-        _ if finding.notes.is_empty() => MetricStatus::Ok,
-        _ => MetricStatus::Flagged,
-    };
-    finding.notes.extend(outcome.err());
-    finding.notes.extend(pitfall.map(
-        |(Pitfall::Impossible(it) | Pitfall::Unsafe(it) | Pitfall::Limited(it))| it.to_owned(),
-    ));
-    if !autoscaler.has_status && autoscaler.kind == AutoscalerKind::Stock {
-        let note = "no controller has looked at it; Karmada's installers leave horizontalpodautoscaling off";
-        finding.notes.push(note.to_owned());
-    }
-    finding
-}
-
-impl Finding {
-    /// An error says why the autoscaler gets nothing.
-    async fn read(&mut self, backend: &Backend, path: &str) -> Result<(), String> {
-        match ask(backend, path).await.map_err(|error| format!("{error:#}"))? {
-            Explained::Ours(explanation) => {
-                let answer = explanation.answer;
-                // A total of a metric that no pod has is refused for want of samples.
-                self.may_be_mistyped =
-                    answer.code == 404 || answer.code == 503 && path.contains("fleet-total");
-                (self.value, self.items, self.notes) =
-                    (answer.value, answer.count, answer.warnings);
-                answer.error.map_or(Ok(()), Err)?;
-            }
-            Explained::Other(fetched)
-                if fetched.is_unserved() && path.starts_with("/apis/external") =>
-            {
-                return Err("external.metrics.k8s.io is not registered; use `enable --external-metrics`, or the Namespace's external:NAME".to_owned());
-            }
-            // Such as KEDA's.
-            Explained::Other(fetched) => {
-                let list: Value = fetched.into_object().map_err(|error| format!("{error:#}"))?;
-                let items: &[Value] = list["items"].as_array().map_or(&[], Vec::as_slice);
-                let values =
-                    items.iter().filter_map(|it| text_at(it, "/value").parse::<Quantity>().ok());
-                let sum: Sum = Sum::of_values(values);
-                (self.value, self.items) = ((sum.items > 0).then(|| sum.to_string()), items.len());
+    match backend.filter(|_| !flags.suggest) {
+        Some(backend) => {
+            let findings: Vec<Finding> =
+                examined.iter().flat_map(|it| it.findings(&known)).collect();
+            match flags.output {
+                Some(_) => say_json(&serde_json::json!({"items": findings})),
+                None if findings.is_empty() => say("No autoscalers found."),
+                None => print(&findings, &backend),
             }
         }
-        (self.items > 0)
-            .then_some(())
-            .ok_or_else(|| "no pod of its workload has a sample".to_owned())
+        None => {
+            let of_pods = known.into_iter().filter(|it| it.0.as_deref() == Some("pods"));
+            let pod_metrics: Vec<String> = of_pods.map(|it| it.1).collect();
+            suggesting::print(
+                examined.iter().map(|it| it.advice(&pod_metrics)).collect(),
+                flags.output.is_some(),
+            )?;
+        }
+    }
+    let is_lacking: bool =
+        examined.iter().any(|it| severity(it.judgement.all_notes()) == Severity::Lacking);
+    // The suggestions are meant for a pipe.
+    Ok(if is_lacking && !flags.suggest { LACKS_A_METRIC.into() } else { ExitCode::SUCCESS })
+}
+
+async fn examine(backend: &Backend, autoscaler: Autoscaler) -> Examined {
+    let ask = async |want: &Want| {
+        observe(
+            &backend.server,
+            &members_for(&autoscaler, want, &backend.picked),
+            &autoscaler,
+            want,
+        )
+        .await
+    };
+    let answers: Vec<MetricAnswer> = join_all(autoscaler.wants.iter().map(ask)).await;
+    Examined::new(autoscaler, answers)
+}
+
+impl Examined {
+    fn new(autoscaler: Autoscaler, answers: Vec<MetricAnswer>) -> Self {
+        let observed: Vec<Result<Observed, String>> =
+            answers.iter().map(|it| it.observed.clone()).collect();
+        Self { judgement: judge(&autoscaler, &observed), autoscaler, answers, observed }
+    }
+
+    fn advice(&self, pod_metrics: &[String]) -> Advice<'_> {
+        let Self { autoscaler, observed, judgement, .. } = self;
+        let has_external_api: bool =
+            observed.iter().all(|it| it.as_ref().err().is_none_or(|it| it != UNREGISTERED));
+        let surroundings = Surroundings { answers: observed, pod_metrics, has_external_api };
+        Advice { autoscaler, judgement, suggestion: suggest(autoscaler, judgement, &surroundings) }
+    }
+
+    fn findings(&self, known: &[(Option<String>, String)]) -> Vec<Finding> {
+        let Self { autoscaler, answers, judgement, .. } = self;
+        let finding = |(position, (want, answer)): (usize, (&Want, &MetricAnswer))| Finding {
+            cluster: autoscaler.member.clone(),
+            namespace: autoscaler.namespace().to_owned(),
+            autoscaler: autoscaler.title(),
+            scaled_object: autoscaler.scaled_object.as_ref().map(|it| name_of(it).to_owned()),
+            metric: want.title(),
+            target: want.target.shown(),
+            path: want
+                .path
+                .as_ref()
+                .ok()
+                .map(|path| in_members(path, &members_for(autoscaler, want, &[]))),
+            status: severity(judgement.notes_on(position)),
+            value: answer.sum.clone(),
+            items: answer.observed.as_ref().map_or(0, |it| it.values.len()),
+            current: judgement.metrics[position].current.clone(),
+            replicas: autoscaler.workload.as_ref().ok().map(|it| it.replicas),
+            needed_replicas: judgement.needed,
+            notes: judgement.notes_on(position).map(|note| note.1.clone()).collect(),
+            near_matches: if answer.may_be_mistyped {
+                similar_names(want, known)
+            } else {
+                Vec::new()
+            },
+        };
+        autoscaler.wants.iter().zip(answers).enumerate().map(finding).collect()
     }
 }
 
 /// Each metric's resource, or `None` for an external one, and its name.
 async fn known_metrics(backend: &Backend) -> Vec<(Option<String>, String)> {
-    if let Ok(catalog) = read_catalog(backend).await {
-        return catalog.items.into_iter().map(|metric| (metric.resource, metric.name)).collect();
+    match read_catalog(backend).await {
+        Ok(catalog) => {
+            catalog.items.into_iter().map(|metric| (metric.resource, metric.name)).collect()
+        }
+        // Anyone may read discovery.
+        Err(_) => asking::discovered(&backend.server).await,
     }
-    // Anyone may read discovery.
-    let mut known: Vec<(Option<String>, String)> = Vec::new();
-    for path in ["/apis/custom.metrics.k8s.io/v1beta2", "/apis/external.metrics.k8s.io/v1beta1"] {
-        let listed: Value = backend.fetch(path).await.map(|it| it.body).unwrap_or_default();
-        let entries =
-            listed["resources"].as_array().into_iter().flatten().map(|it| text_at(it, "/name"));
-        known.extend(entries.map(|entry| match entry.split_once('/') {
-            Some((resource, name)) => (Some(resource.to_owned()), name.to_owned()),
-            None => (None, entry.to_owned()),
-        }));
-    }
-    known
 }
 
-fn suggest(want: &Want, known: &[(Option<String>, String)]) -> Vec<String> {
+fn similar_names(want: &Want, known: &[(Option<String>, String)]) -> Vec<String> {
     let (prefix, name) = want.name.split_at(if want.is_derived() {
         want.name.find(':').map_or(0, |at| at + 1)
     } else {
         0
     });
-    let is_total: bool = prefix == "fleet-total:";
+    let is_total: bool = prefix == TOTAL;
     let fits = |resource: Option<&str>| match want.source.as_str() {
         _ if is_total => resource == Some("pods"),
         _ if !prefix.is_empty() => resource.is_none(),
@@ -210,31 +247,44 @@ fn suggest(want: &Want, known: &[(Option<String>, String)]) -> Vec<String> {
 fn print(findings: &[Finding], backend: &Backend) {
     let skipped: usize = usize::from(!backend.is_direct());
     let row = |it: &Finding| {
-        let value: String = match it.value.as_deref().unwrap_or_default() {
-            sum if it.items > 1 => format!("{sum} in {} items", it.items),
-            only => only.to_owned(),
-        };
         let cluster: &str = backend.names.shown(it.cluster.as_deref().unwrap_or_default());
-        let cells = [
-            cluster,
-            &it.namespace,
-            &it.autoscaler,
-            &it.metric,
-            &it.target,
-            &value,
-            &word(it.status),
-        ];
-        cells[skipped..].iter().map(|text| Cell::text(text)).collect()
+        let value: &str = it.current.as_deref().unwrap_or_default();
+        let texts = [cluster, &it.namespace, &it.autoscaler, &it.metric, &it.target, value];
+        let cells = texts
+            .into_iter()
+            .map(Cell::text)
+            .chain([it.replicas, it.needed_replicas].map(Cell::count));
+        cells.chain([Cell::text(&word(it.status))]).skip(skipped).collect()
     };
-    let headers = ["CLUSTER", "NAMESPACE", "AUTOSCALER", "METRIC", "TARGET", "VALUE", "STATUS"];
+    let headers = [
+        "CLUSTER",
+        "NAMESPACE",
+        "AUTOSCALER",
+        "METRIC",
+        "TARGET",
+        "VALUE",
+        "REPLICAS",
+        "NEEDED",
+        "STATUS",
+    ];
     say(Sheet { headers: headers[skipped..].into(), rows: findings.iter().map(row).collect() }
         .table());
-    for it in findings.iter().filter(|it| !it.notes.is_empty()) {
-        say("");
-        say_safely(&format!("{}/{}, {}:", it.namespace, it.autoscaler, it.metric));
-        it.notes.iter().for_each(|note| say_safely(&format!("- {note}")));
-        if !it.near_matches.is_empty() {
-            say_safely(&format!("- did you mean {}?", it.near_matches.join(" or ")));
+    let is_same = |a: &Finding, b: &Finding| {
+        (&a.cluster, &a.namespace, &a.autoscaler) == (&b.cluster, &b.namespace, &b.autoscaler)
+    };
+    for of_autoscaler in findings.chunk_by(is_same) {
+        let mut said: Vec<&String> = Vec::new();
+        for it in of_autoscaler {
+            let new: Vec<&String> = it.notes.iter().filter(|note| !said.contains(note)).collect();
+            if !new.is_empty() {
+                say("");
+                say_safely(&format!("{}/{}, {}:", it.namespace, it.autoscaler, it.metric));
+            }
+            new.iter().for_each(|note| say_safely(&format!("- {note}")));
+            if !it.near_matches.is_empty() {
+                say_safely(&format!("- did you mean {}?", it.near_matches.join(" or ")));
+            }
+            said.extend(new);
         }
     }
 }

@@ -57,6 +57,11 @@ pub async fn run(flags: ClustersFlags, defaults: ServeFlags) -> anyhow::Result<(
             .into_iter()
             .for_each(|problem| say_safely(&format!("Inventory {}: {problem}", inventory.name)));
     }
+    if let Some(problem) = &report.config_problem {
+        say_safely(&format!(
+            "The config file was refused, and the last good one is used: {problem}"
+        ));
+    }
     if let Some(problem) = report.checkpoint.and_then(|it| it.problem) {
         say_safely(&format!("Checkpoint: {problem}"));
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use serde_json::{Value, json};
 
+use super::autoscalers::asking::members_for;
 use super::autoscalers::reading;
 use crate::autoscaler::spec::AutoscalerKind;
 use crate::cli::backend::{Backend, BackendFlags, in_members};
@@ -19,7 +20,7 @@ use crate::terminal::{remark, say, say_json, say_safely, with_progress};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ExplainFlags {
-    /// A path as for `kubectl get --raw`, or hpa/NAME, or fhpa/NAME
+    /// A path as for `kubectl get --raw`, or hpa/NAME, fhpa/NAME or scaledobject/NAME
     target: String,
     /// The autoscaler's namespace [default: the context's]
     #[arg(short, long, value_name = "NS")]
@@ -41,7 +42,7 @@ pub async fn run(flags: ExplainFlags, defaults: ServeFlags) -> anyhow::Result<()
         .and_then(|(kind, name)| Some((AutoscalerKind::named(kind)?, name)));
     ensure!(
         autoscaler.is_some() || flags.target.split('/').nth(2).and_then(Api::of_group).is_some(),
-        "expected hpa/NAME, fhpa/NAME, or a path such as /apis/metrics.k8s.io/v1beta1/nodes"
+        "expected hpa/NAME, fhpa/NAME, scaledobject/NAME, or a path such as /apis/metrics.k8s.io/v1beta1/nodes"
     );
     let backend = flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
     ensure!(
@@ -57,21 +58,24 @@ pub async fn run(flags: ExplainFlags, defaults: ServeFlags) -> anyhow::Result<()
         return Ok(());
     };
     let namespace: &str = flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
-    let found = reading::find(&backend, &[kind], Some(namespace), Some(name)).await?;
+    let found = reading::find(&backend, Some(namespace), Some((kind, name))).await?;
     ensure!(
         !found.is_empty(),
         "there is no {} {name:?} in the namespace {namespace:?}",
         kind.name()
     );
     let mut items: Vec<Value> = Vec::new();
-    for want in found.iter().flat_map(|autoscaler| &autoscaler.wants) {
-        let explained: Result<Explanation, String> = match &want.path {
+    for (autoscaler, want) in
+        found.iter().flat_map(|it| it.wants.iter().map(move |want| (it, want)))
+    {
+        let path = want.path.as_ref().map(|it| in_members(it, &members_for(autoscaler, want, &[])));
+        let explained: Result<Explanation, String> = match &path {
             Ok(path) => flags.explain(&backend, path).await.map_err(|error| format!("{error:#}")),
-            Err(problem) => Err(problem.clone()),
+            Err(problem) => Err((*problem).clone()),
         };
         if flags.output.is_none() {
-            say_safely(&format!("Metric:  {}, target {}", want.metric, want.target));
-            want.path.iter().for_each(|path| say_safely(&format!("Path:    {path}")));
+            say_safely(&format!("Metric:  {}, target {}", want.title(), want.target.shown()));
+            path.iter().for_each(|path| say_safely(&format!("Path:    {path}")));
             match &explained {
                 Ok(explanation) => flags.print(&backend, explanation),
                 Err(problem) => say_safely(&format!("Answer:  none: {problem}")),
@@ -80,7 +84,7 @@ pub async fn run(flags: ExplainFlags, defaults: ServeFlags) -> anyhow::Result<()
         }
         let (explanation, problem) = (explained.as_ref().ok(), explained.as_ref().err());
         items.push(json!({
-            "metric": want.metric, "target": want.target, "path": want.path.as_ref().ok(),
+            "metric": want.title(), "target": want.target.shown(), "path": path.ok(),
             "explanation": explanation, "problem": problem,
         }));
     }
@@ -111,8 +115,11 @@ fn as_custom(path: &str) -> Option<String> {
 impl ExplainFlags {
     async fn explain(&self, backend: &Backend, path: &str) -> anyhow::Result<Explanation> {
         let ask = async |path: &str| {
-            with_progress("Asking the members", ask(backend, &in_members(path, &backend.picked)))
-                .await
+            with_progress(
+                "Asking the members",
+                ask(&backend.server, &in_members(path, &backend.picked)),
+            )
+            .await
         };
         let mut explained: Explained = ask(path).await?;
         if let (Explained::Other(fetched), Some(custom)) = (&explained, as_custom(path))

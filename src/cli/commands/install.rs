@@ -228,11 +228,22 @@ pub async fn enable(
 }
 
 pub async fn status(flags: SiteFlags) -> ExitCode {
-    let mut checkpoint: Option<String> = None;
+    let mut remarks: Vec<String> = Vec::new();
     let examined = async {
         let site: Site = flags.site(false).await?;
-        let findings = status::examine(&site).await?;
-        checkpoint = status::checkpoint_problem(&site).await;
+        let mut findings: Option<Vec<status::Diagnosis>> = status::examine(&site).await?;
+        let Some(report) = status::own_report(&site).await else { return Ok(findings) };
+        if findings.is_none() {
+            let (service, found) = status::examine_other(&site).await?;
+            remarks.push(format!("server: behind {service}"));
+            findings = Some(found);
+        }
+        findings.get_or_insert_default().extend(status::refused_config(&report));
+        let checkpoint: Option<&str> = report["checkpoint"]["problem"].as_str();
+        remarks.extend(
+            checkpoint
+                .map(|it| format!("warning: the replicas work without their checkpoint: {it}")),
+        );
         anyhow::Ok(findings)
     };
     let (state, code, lines): (&str, u8, Vec<String>) = match examined.await {
@@ -252,10 +263,7 @@ pub async fn status(flags: SiteFlags) -> ExitCode {
         Err(error) => ("unknown", 4, vec![format!("cause: {error:#}")]),
     };
     say(state);
-    lines.iter().for_each(|line| say_safely(line));
-    if let Some(problem) = checkpoint {
-        say_safely(&format!("warning: the replicas work without their checkpoint: {problem}"));
-    }
+    lines.iter().chain(&remarks).for_each(|line| say_safely(line));
     code.into()
 }
 

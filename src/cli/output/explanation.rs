@@ -6,7 +6,8 @@ use serde::Deserialize;
 use super::naming::Names;
 use super::plot::{clock, plot};
 use super::sheet::{Cell, Sheet, word};
-use crate::cli::backend::{ApiAnswer, Backend};
+use crate::cli::backend::{ApiAnswer, Destination};
+use crate::model::sum::readable;
 use crate::model::text::printable;
 use crate::query::steps::{MemberRow, Step, Verdict};
 use crate::server::{AnswerState, Explanation, Point};
@@ -22,9 +23,9 @@ pub enum Explained {
     Other(ApiAnswer),
 }
 
-pub async fn ask(backend: &Backend, path: &str) -> anyhow::Result<Explained> {
+pub async fn ask(server: &Destination, path: &str) -> anyhow::Result<Explained> {
     let separator: char = if path.contains('?') { '&' } else { '?' };
-    let fetched: ApiAnswer = backend.fetch(&format!("{path}{separator}explain=true")).await?;
+    let fetched: ApiAnswer = server.fetch(&format!("{path}{separator}explain=true")).await?;
     if fetched.body["kind"] != "Explanation" {
         return Ok(Explained::Other(fetched));
     }
@@ -48,21 +49,24 @@ pub fn describe(explanation: &Explanation, names: &Names) -> String {
                 None => "with its pods that have no usable sample".to_owned(),
             };
             let name: &str = names.shown(&row.name);
-            lines.push(printable(&format!("Estimate: {name} counts for {estimate}, {why}"), 600));
+            lines.push(printable(
+                &format!("Estimate: {name} counts for {}, {why}", readable(estimate)),
+                600,
+            ));
         }
         lines.push(printable(&format!("Merge:   {} ({}; {rule})", step.merge, step.subject), 600));
     }
     let outcome: String = match (&answer.error, answer.value.as_deref().unwrap_or_default()) {
         (Some(error), _) => format!("{} {error}", answer.code),
-        (None, value) if answer.count == 1 => value.to_owned(),
-        (None, value) => format!("{} items, together {value}", answer.count),
+        (None, value) if answer.count == 1 => readable(value),
+        (None, value) => format!("{} items, together {}", answer.count, readable(value)),
     };
     lines.push(format!("Answer:  {}", printable(&outcome, 2_000)));
     if answer.count > 1 {
         let items = answer.items.iter().take(LISTED_ITEMS);
-        lines.extend(
-            items.map(|(name, value)| format!("  {}", printable(&format!("{name}  {value}"), 400))),
-        );
+        lines.extend(items.map(|(name, value)| {
+            format!("  {}", printable(&format!("{name}  {}", readable(value)), 400))
+        }));
         lines.extend((answer.count > LISTED_ITEMS).then(|| "  ...".to_owned()));
     }
     lines.extend(answer.warnings.iter().map(|it| format!("Warning: {}", printable(it, 2_000))));
@@ -92,8 +96,8 @@ fn members(step: &Step, names: &Names) -> Sheet {
         rows.push(vec![
             Cell::text(&name),
             Cell::text(&word(account.verdict)),
-            text(&account.value),
-            account.items.map_or(Cell::Unknown, |count| Cell::Amount(count as i128, "")),
+            text(&account.value.as_deref().map(readable)),
+            Cell::count(account.items),
             account.age_seconds.map_or(Cell::Unknown, |age| Cell::Amount(age as i128, "s")),
             text(&account.source),
             Cell::Text(account.reason.clone().unwrap_or_default()),
@@ -116,11 +120,42 @@ pub fn describe_history(points: &[Point]) -> String {
         let state: String = word(point.state);
         [clock(point.time), state, value, point.items.to_string()].map(|it| Cell::text(&it)).into()
     };
-    // The last few, and each earlier change of state.
-    let is_listed = |(at, point): &(usize, &Point)| {
-        at + LISTED_ANSWERS >= points.len() || *at == 0 || points[at - 1].state != point.state
-    };
-    let rows = points.iter().enumerate().filter(is_listed).map(|(_, point)| row(point)).collect();
+    let rows: Vec<Vec<Cell>> = notable(points).into_iter().map(row).collect();
     let sheet = Sheet { headers: vec!["TIME", "ANSWER", "SUM", "ITEMS"], rows };
     format!("{}\n* whole   ! flagged   x refused\n\n{}", plot(points), sheet.table())
+}
+
+/// The last few, and each earlier one whose state or value is news.
+fn notable(points: &[Point]) -> Vec<&Point> {
+    let mut listed: Vec<&Point> = Vec::new();
+    for (position, point) in points.iter().enumerate() {
+        let is_news = |last: &&Point| {
+            let has_moved = |now: f32, then: f32| (now - then).abs() > then.abs() / 10.0;
+            last.state != point.state
+                || has_moved(point.value, last.value)
+                || has_moved(point.memory, last.memory)
+        };
+        if position + LISTED_ANSWERS >= points.len() || listed.last().is_none_or(is_news) {
+            listed.push(point);
+        }
+    }
+    listed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dip_that_is_plotted_is_listed() {
+        let point = |time: u32| {
+            let value = if time == 7 { 40.0 } else { 100.0 + (time % 3) as f32 };
+            Point { time, state: AnswerState::Whole, items: 1, value, memory: 0.0 }
+        };
+        let points: Vec<Point> = (0..40).map(point).collect();
+        assert_eq!(
+            notable(&points).iter().map(|it| it.time).take(4).collect::<Vec<_>>(),
+            [0, 7, 8, 30]
+        );
+    }
 }

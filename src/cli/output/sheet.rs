@@ -22,6 +22,10 @@ impl Cell {
         if text.is_empty() { Self::Unknown } else { Self::Text(text.to_owned()) }
     }
 
+    pub fn count(count: Option<usize>) -> Self {
+        count.map_or(Self::Unknown, |count| Self::Amount(count as i128, ""))
+    }
+
     /// CPU and memory, from billionths.
     pub fn usage([cpu, memory]: [i128; 2]) -> [Self; 2] {
         [Self::Amount(millicores(cpu), "m"), Self::Amount(mebibytes(memory), "Mi")]

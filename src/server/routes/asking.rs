@@ -70,10 +70,10 @@ pub fn refusal(error: QueryError, what: &str) -> ApiError {
 }
 
 pub fn object_refusal(error: QueryError, target: &Target) -> ApiError {
-    // `kubectl top` refuses a name together with a selector, and has no field selector for nodes.
+    // `kubectl top` refuses a name together with a selector, and from 1.37 keeps a field selector to itself.
     let advice: String = match &error {
         QueryError::Ambiguous(members) if target.resource == "pods" => format!(
-            ", or use kubectl top pod -n {} -l {CLUSTER_KEY}={} --field-selector metadata.name={}",
+            ", or use kubectl get podmetrics -n {} -l {CLUSTER_KEY}={} --field-selector metadata.name={}",
             target.namespace, members[0], target.name
         ),
         QueryError::Ambiguous(members) => {

@@ -85,6 +85,8 @@ pub struct MemberFlags {
     /// How often a pod or node is scraped while it is being asked about
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_interval)]
     pub scrape_interval: Duration,
+    #[arg(skip)]
+    pub prefers_prometheus: bool,
 }
 
 impl MemberFlags {

@@ -1,7 +1,6 @@
 //! Wires the fleet and the front end together, and shuts them down in order.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +19,7 @@ use crate::checkpoint::config_map::ConfigMapStorage;
 use crate::client::access::Access;
 use crate::client::tls::certified_key;
 use crate::cluster::checkpointer::Checkpointer;
-use crate::cluster::controller::{Clusters, Controller};
+use crate::cluster::controller::{Clusters, ConfigProblem, Controller};
 use crate::config::Config;
 use crate::inventory::Inventory;
 use crate::member::context::Pools;
@@ -40,14 +39,14 @@ pub fn start_fleet(
     flags: &ServeFlags,
     inventories: Vec<Inventory>,
     control_plane: Option<MetricsServer>,
+    storage: Option<ConfigMapStorage>,
 ) -> anyhow::Result<(Arc<Fleet>, Option<Checkpointer>)> {
-    let storage = control_plane
-        .as_ref()
-        .map(|it| ConfigMapStorage::new(it.control_plane.typed(), &flags.checkpoint_namespace));
-    let path: Option<PathBuf> = flags.config.clone();
-    let config = reload::follow("config", move |files| match &path {
-        Some(path) => Config::load(path, files).map(Arc::new),
-        None => Ok(Arc::default()),
+    let (path, config_problem) = (flags.config.clone(), ConfigProblem::default());
+    let problem: ConfigProblem = config_problem.clone();
+    let config = reload::follow("config", move |files| {
+        let loaded = path.as_ref().map_or(Ok(Config::default()), |path| Config::load(path, files));
+        *problem.lock() = loaded.as_ref().err().map(|error| format!("{error:#}"));
+        loaded.map(Arc::new)
     })?;
     let current: watch::Receiver<Arc<Config>> = config.clone();
     let keeps = Arc::new(move |metric: &str| current.borrow().keeps_scraped(metric));
@@ -56,11 +55,12 @@ pub fn start_fleet(
         merge_rules: Arc::new(move |metric: &str| current.borrow().merge_by_rule(metric)),
         scrape: flags.members.scraping(keeps),
         metrics_server: control_plane.map(Arc::new),
+        prefers_prometheus: flags.members.prefers_prometheus,
     };
     let usual = || super::memory::usual(|path| std::fs::read_to_string(path).ok());
     let memory = Pools::new(flags.memory_limit.unwrap_or_else(usual));
     let clusters: Arc<Clusters> =
-        Clusters::new(&inventories, flags.members.settings(), memory, config);
+        Clusters::new(&inventories, flags.members.settings(), memory, (config, config_problem));
     let proxy_pods = inventories.iter().find_map(|inventory| inventory.proxy_pods.clone());
     let accepts_agents: bool = flags.members.accept_agents;
     tokio::spawn(Controller::new(&clusters, inventories, Box::new(options), accepts_agents).run());

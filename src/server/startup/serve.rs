@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use super::flags::{ServeFlags, ServingFlags};
 use super::running::{Certificate, Server, Signals, listen, self_signed, start_fleet};
 use super::standalone;
+use crate::checkpoint::config_map::ConfigMapStorage;
 use crate::client::Client;
 use crate::client::access::Access;
 use crate::client::tls::certified_key;
@@ -66,7 +67,8 @@ async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<S
     inventories.splice(..0, flags.inventories.start(&control_plane, &own_access)?);
     let metrics_server: MetricsServer =
         flags.inventories.metrics_server(&control_plane, &own_access.borrow())?;
-    let fleet = start_fleet(flags, inventories, Some(metrics_server))?;
+    let storage = ConfigMapStorage::new(control_plane.typed(), &flags.checkpoint_namespace);
+    let fleet = start_fleet(flags, inventories, Some(metrics_server), Some(storage))?;
     let lifetimes = Lifetimes {
         token: reviews.authentication_token_webhook_cache_ttl,
         allowed: reviews.authorization_webhook_cache_authorized_ttl,

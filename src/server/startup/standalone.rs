@@ -52,8 +52,13 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
         ..Access::default()
     };
 
-    let server =
-        Server::start(flags, socket, start_fleet(flags, inventories, None)?, control, certificate)?;
+    let server = Server::start(
+        flags,
+        socket,
+        start_fleet(flags, inventories, None, None)?,
+        control,
+        certificate,
+    )?;
     let path: &Path = &serving.write_kubeconfig;
     write_kubeconfig(path, &access).with_context(|| format!("cannot write {}", path.display()))?;
     Ok((server, access))

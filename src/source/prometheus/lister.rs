@@ -14,7 +14,7 @@ use super::catalog::{MetricNames, NAMESPACE_LABEL};
 use super::liveness::ScrapeTimes;
 use super::reply::Shapes;
 use super::rules::{NamedQuery, Rules};
-use super::server::{InstantQuery, PrometheusServer, Reuse, RequestTurn, is_refusal};
+use super::server::{InstantQuery, PrometheusServer, RequestTurn, Reuse, is_refusal};
 use crate::member::api_client::pause_after;
 use crate::model::failure::Failure;
 use crate::model::text::printable;

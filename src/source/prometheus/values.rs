@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::catalog::{MetricNames, NAMESPACE_LABEL, Origin};
-use super::items::{ResultForm, Items};
+use super::items::{Items, ResultForm};
 use super::liveness::Pulse;
 use super::losses::{self, LostSeries};
 use super::metric_query::MetricQuery;

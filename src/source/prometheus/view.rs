@@ -12,7 +12,7 @@ use super::liveness::{Pulse, ScrapeTimes, last_scrape_query, milliseconds};
 use super::objects::ObjectPicker;
 use super::reply::{Namespaces, VectorPoint};
 use super::rules::Rules;
-use super::server::{Evaluated, InstantQuery, PrometheusServer, Reuse, RequestTurn, is_refusal};
+use super::server::{Evaluated, InstantQuery, PrometheusServer, RequestTurn, Reuse, is_refusal};
 use super::template::{Arguments, Template};
 use crate::member::source::FetchProgress;
 use crate::model::failure::Failure;
@@ -231,7 +231,8 @@ impl MemberView {
             member: self.cluster_label().map(|_| name.to_owned()),
             ..InstantQuery::default()
         };
-        let turn = RequestTurn { member: Some(self.objects.api.context.clone()), party: String::new() };
+        let turn =
+            RequestTurn { member: Some(self.objects.api.context.clone()), party: String::new() };
         match self.server().evaluate(query, Reuse::Long, turn).await {
             Err(failure) if is_refusal(&failure) => Ok(None),
             other => other.map(|evaluated| Some(MemberPoints { evaluated, cluster: None })),
