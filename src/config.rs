@@ -11,10 +11,12 @@ use serde::{Deserialize, Deserializer};
 use crate::model::duration::parse_duration;
 use crate::model::pattern::{matches_any, matches_pattern};
 use crate::model::query::{Kind, Query, Series};
+use crate::model::rule::ReadingRule;
 use crate::model::text::{decode_file, only_document};
 use crate::model::value::{Merge, Nature};
 use crate::reload::Files;
 use crate::source::prometheus::{Declaration, Setup};
+use crate::source::scrape::ScrapeConfig;
 
 const API_VERSION: &str = "fleet-metrics/v1";
 
@@ -26,7 +28,7 @@ pub struct Config {
     members: Option<MemberSettings>,
     rules: Option<Vec<Rule>>,
     namesakes: Option<CollisionSettings>,
-    scrape: Option<ScrapeLimits>,
+    scrape: Option<Arc<ScrapeConfig>>,
     prometheus: Option<Vec<Declaration>>,
     /// One for each of `prometheus`, once its files have been read.
     #[serde(skip)]
@@ -38,13 +40,6 @@ pub struct Config {
 struct MemberSettings {
     /// Patterns of the names to leave out.
     exclude: Option<Vec<String>>,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
-struct ScrapeLimits {
-    /// Patterns of the names to keep.
-    metrics: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -62,6 +57,13 @@ struct Rule {
     #[serde(default, deserialize_with = "some_members")]
     members: Option<Vec<String>>,
     ignore_labels: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "max_age")]
+    max_age: Option<Duration>,
+    /// Whether it is the maximum.
+    #[serde(default, deserialize_with = "merge_pods")]
+    merge_pods: bool,
+    #[serde(default)]
+    absent_is_zero: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -102,8 +104,8 @@ pub struct Policy<'a> {
     pub ignored_labels: &'a [String],
     /// The pattern of the rule that applies.
     pub rule: Option<&'a str>,
+    pub reading: ReadingRule,
     members: Option<&'a [String]>,
-    is_by_rule: bool,
 }
 
 impl Policy<'_> {
@@ -118,25 +120,25 @@ impl Policy<'_> {
 
     /// Whether equal series in several members are taken for one thing that they all read.
     pub fn is_shared_source(self, nature: Nature) -> bool {
-        self.merge == Merge::Max && !self.is_by_rule && nature.is_plain()
+        self.merge == Merge::Max && self.by_rule().is_none() && nature.is_plain()
     }
 
     /// How the members' values merge.
     pub fn merge_for(self, nature: Nature) -> Merge {
         match nature.merge {
             _ if nature.is_fleet_wide => Merge::Max,
-            Some(merge) if !self.is_by_rule => merge,
+            Some(merge) if self.by_rule().is_none() => merge,
             _ => self.merge,
         }
     }
 
-    /// How several series merge, where one number is wanted for all.
-    pub fn merge_of_series(self, nature: Nature) -> Merge {
-        nature.merge.map_or(Merge::Sum, |own| self.by_rule().unwrap_or(own))
+    /// How the members' parts of a total merge. A rule's `merge` alone is for pods of one name.
+    pub fn merge_of_total(self) -> Merge {
+        if self.reading.is_shared_by_pods { self.merge } else { Merge::Sum }
     }
 
     pub fn by_rule(self) -> Option<Merge> {
-        self.is_by_rule.then_some(self.merge)
+        self.reading.merge
     }
 }
 
@@ -194,8 +196,8 @@ impl Config {
         patterns.is_some_and(|patterns| matches_any(patterns, names))
     }
 
-    pub fn keeps_scraped(&self, metric: &str) -> bool {
-        self.scrape.as_ref().is_none_or(|limits| matches_any(&limits.metrics, [metric].into_iter()))
+    pub fn scrape(&self) -> Arc<ScrapeConfig> {
+        self.scrape.clone().unwrap_or_default()
     }
 
     /// The first rule that matches the metric decides.
@@ -217,11 +219,6 @@ impl Config {
         self.first_policy(&[name, added], Merge::Sum)
     }
 
-    /// The `merge` of the rule for that metric.
-    pub fn merge_by_rule(&self, metric: &str) -> Option<Merge> {
-        self.first_policy(&[metric], Merge::Sum).by_rule()
-    }
-
     /// The pattern of each rule, in order.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().flatten().map(|rule| rule.metric.as_str())
@@ -230,14 +227,24 @@ impl Config {
     fn first_policy(&self, names: &[&str], usual: Merge) -> Policy<'_> {
         let applies = |rule: &&Rule| names.iter().any(|name| matches_pattern(&rule.metric, name));
         let rule: Option<&Rule> = self.rules.iter().flatten().find(applies);
+        let reading = rule.map_or_else(ReadingRule::default, |rule| ReadingRule {
+            max_age: rule.max_age,
+            merge: rule.merge,
+            is_shared_by_pods: rule.merge_pods,
+            is_absent_zero: rule.absent_is_zero,
+        });
         Policy {
-            merge: rule.and_then(|rule| rule.merge).unwrap_or(usual),
+            merge: reading.merge.unwrap_or(if reading.is_shared_by_pods {
+                Merge::Max
+            } else {
+                usual
+            }),
             allows_partial: rule.is_some_and(|rule| rule.allow_partial),
             refuse_after: rule.and_then(|rule| rule.refuse_after),
             ignored_labels: rule.and_then(|rule| rule.ignore_labels.as_deref()).unwrap_or_default(),
             rule: rule.map(|rule| rule.metric.as_str()),
             members: rule.and_then(|rule| rule.members.as_deref()),
-            is_by_rule: rule.is_some_and(|rule| rule.merge.is_some()),
+            reading,
         }
     }
 }
@@ -276,6 +283,16 @@ fn merge<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Merge>, D::Error>
 fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     let text: String = Deserialize::deserialize(input)?;
     parse_duration(text.trim()).map(Some).map_err(serde::de::Error::custom)
+}
+
+fn max_age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(60);
+    let age: Option<Duration> = duration(input)?.filter(|it| allowed.contains(it));
+    age.map(Some).ok_or_else(|| serde::de::Error::custom("maxAge must be between 1s and 60s"))
+}
+
+fn merge_pods<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    input.deserialize_string(OneOf(&[("sum", false), ("max", true)]))
 }
 
 /// An empty list would make the metric vanish, which nobody means.

@@ -15,6 +15,7 @@ pub mod quantity;
 pub mod query;
 pub mod quota;
 pub mod readings;
+pub mod rule;
 pub mod scope;
 pub mod selector;
 pub mod sum;

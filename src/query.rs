@@ -8,6 +8,7 @@ mod duplicates;
 mod estimate;
 pub mod explain;
 mod fanout;
+mod freshness;
 pub mod merge;
 mod numbers;
 pub mod request;
@@ -173,7 +174,7 @@ impl Fleet {
         let (config, query): (Arc<Config>, &Query) = (self.clusters.config(), &asked.query);
         let policy: Policy<'_> = config.policy(query);
         let shape: Shape<'_> = match (query.kind(), &query.pick) {
-            (None, _) => Shape::Value(self.terms(policy)),
+            (None, _) => Shape::Value(self.terms(policy, query)),
             (_, Pick::Named(_)) => Shape::One,
             _ => Shape::List,
         };
@@ -208,11 +209,12 @@ impl Fleet {
     async fn external(&self, asked: &FleetQuery) -> Answered<(Vec<ExternalValue>, Merge)> {
         let config: Arc<Config> = self.clusters.config();
         let policy: Policy<'_> = config.policy(&asked.query);
-        let plan = (Shape::Value(self.terms(policy)), Wanted::Samples);
+        let plan = (Shape::Value(self.terms(policy, &asked.query)), Wanted::Samples);
         let merge = |decision: &Decision| policy.merge_for(decision.nature).name();
         let decision: Decision = self.decide(asked, plan, Some(policy), merge).await?;
         let items: Vec<ExternalValue> = values::external_items(&asked.query, &decision, policy);
-        let (count, merge): (usize, Merge) = (items.len(), policy.merge_of_series(decision.nature));
+        let (count, merge): (usize, Merge) =
+            (items.len(), policy.reading.merge_within(decision.nature));
         decision.answer((items, merge), count)
     }
 
@@ -225,9 +227,11 @@ impl Fleet {
         } else {
             Wanted::PodsAndSamples
         };
-        let plan = (Shape::Total(self.terms(policy), total), wanted);
+        let plan = (Shape::Total(self.terms(policy, &asked.query), total), wanted);
+        let merge: &str =
+            if policy.reading.is_shared_by_pods { "maximum over pods" } else { "sum over pods" };
         let Decision { numbers, warnings, .. } =
-            self.decide(asked, plan, Some(policy), |_| "sum over pods").await?;
+            self.decide(asked, plan, Some(policy), |_| merge).await?;
         let value: Reading =
             numbers.into_values().next().ok_or(QueryError::NotFound(Vec::new()))?;
         Ok(Answer { value, warnings })
@@ -244,8 +248,10 @@ impl Fleet {
         split::divide(whole?, pods?)
     }
 
-    fn terms<'a>(&self, policy: Policy<'a>) -> Terms<'a> {
-        Terms { policy, max_hold: self.clusters.settings.max_hold }
+    fn terms<'a>(&self, policy: Policy<'a>, query: &'a Query) -> Terms<'a> {
+        let object: Option<&str> =
+            if let Pick::Named(name) = &query.pick { Some(name) } else { None };
+        Terms { policy, object, max_hold: self.clusters.settings.max_hold }
     }
 
     /// The query for `NAME` in one member, if `asked` is for `NAME.MEMBER`.

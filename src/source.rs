@@ -27,7 +27,7 @@ pub trait Remote: Send + Sync {
     fn replace_access(&self, _access: Result<&Access, &String>) {}
 
     /// `names` are those by which a shared store may know the member.
-    fn set_prometheus(&self, _setup: Option<&Arc<Setup>>, _names: Vec<String>) {}
+    fn apply_config(&self, _setup: Option<&Arc<Setup>>, _names: Vec<String>) {}
 }
 
 /// Starts members, so that the simulation can give its own.
@@ -83,8 +83,8 @@ impl Remote for NetworkMember {
         self.member.retry_now();
     }
 
-    fn set_prometheus(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
-        self.candidates.set_prometheus(setup, names);
+    fn apply_config(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
+        self.candidates.apply_config(setup, names);
     }
 }
 

@@ -18,7 +18,7 @@ const BUSY: Layout = Layout { members: 3, namespaces: 20, apps: 10, spread: 3 };
 const MANY: Layout = Layout { members: 1_000, namespaces: 1_000, apps: 1, spread: 3 };
 
 /// A server behind the aggregator, whose members are all in Pull mode.
-async fn pulling(layout: Layout) -> (Fleet, Subject) {
+pub async fn pulling(layout: Layout, flags: &str) -> (Fleet, Subject) {
     let fleet: Fleet = Fleet { members: layout.members(), ..Fleet::join(layout, Vec::new()).await };
     let control_plane = &fleet.control_plane;
     control_plane.kubectl("apply -f manifests/optional/agents.yaml").await.unwrap();
@@ -26,13 +26,13 @@ async fn pulling(layout: Layout) -> (Fleet, Subject) {
         control_plane.join_pulling(&member.name).await
     };
     futures_util::stream::iter(&fleet.members).for_each_concurrent(16, join).await;
-    let subject = Subject::launch(&fleet, None, "--accept-agents").await;
+    let subject = Subject::launch(&fleet, None, &format!("--accept-agents {flags}")).await;
     control_plane.aggregate(&KARMADA_APIS, subject.server.port, None).await;
     (fleet, subject)
 }
 
 pub async fn run() {
-    let (mut report, (fleet, subject)) = (Report::default(), pulling(BUSY).await);
+    let (mut report, (fleet, subject)) = (Report::default(), pulling(BUSY, "").await);
     let mut agents: Vec<AgentProcess> = Vec::new();
     for member in &fleet.members {
         let identity = fleet.control_plane.karmada_agent(&member.name).await.access;
@@ -57,7 +57,7 @@ pub async fn run() {
     }
     drop((agents, subject, fleet));
 
-    let (fleet, subject) = pulling(MANY).await;
+    let (fleet, subject) = pulling(MANY, "").await;
     let began = Instant::now();
     let (mut agents, mut identities) = (tokio::task::JoinSet::new(), Vec::new());
     for member in &fleet.members {

@@ -16,8 +16,10 @@ mod load;
 mod paced;
 mod pressure;
 mod prometheus;
+mod reaction;
 mod scale;
 mod scraping;
+mod sizes;
 mod standard;
 mod subject;
 mod totals;
@@ -35,7 +37,7 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 
 #[derive(Parser)]
 struct Flags {
-    #[arg(default_values = ["paced", "standard", "totals", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
+    #[arg(default_values = ["paced", "sizes", "reaction", "standard", "totals", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
     scenarios: Vec<Scenario>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
@@ -51,6 +53,8 @@ struct Flags {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Scenario {
     Paced,
+    Sizes,
+    Reaction,
     Standard,
     Totals,
     Large,
@@ -74,6 +78,8 @@ async fn main() {
         let run = async {
             match scenario {
                 Scenario::Standard => standard::run(peer).await,
+                Scenario::Sizes => sizes::run(peer).await,
+                Scenario::Reaction => reaction::run(peer).await,
                 Scenario::Totals => totals::run().await,
                 Scenario::Large => scale::large().await,
                 Scenario::Shapes => scale::shapes(peer).await,

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::observation::{Observed, needed};
-use super::pitfalls::{Severity, Pitfall, pitfalls};
+use super::pitfalls::{Pitfall, Severity, pitfalls};
 use super::spec::{Autoscaler, AutoscalerKind, ScaleTarget, Unreadable};
 use crate::client::objects::text_at;
 
@@ -87,7 +87,8 @@ pub fn judge(autoscaler: &Autoscaler, answers: &[Result<Observed, String>]) -> J
         }
         Err(Unreadable { cause, stops_controller }) => {
             let is_new: bool = metrics.iter().flat_map(|it| &it.notes).all(|note| note.1 != *cause);
-            let severity: Severity = if *stops_controller { Severity::Lacking } else { Severity::Flagged };
+            let severity: Severity =
+                if *stops_controller { Severity::Lacking } else { Severity::Flagged };
             notes.extend(is_new.then(|| (severity, cause.clone())));
         }
     }

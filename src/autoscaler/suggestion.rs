@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::judgement::Judgement;
 use super::manifest::without_nulls;
 use super::observation::Observed;
-use super::pitfalls::{Severity, Pitfall};
+use super::pitfalls::{Pitfall, Severity};
 use super::spec::Autoscaler;
 use super::want::{EXTERNAL, TOTAL, TargetType, Want, selector_text, source_key};
 use crate::model::selector::{CONTAINER_KEY, Selector, Test};
@@ -51,7 +51,8 @@ pub fn suggest(
     let mut entries: Vec<Value> = Vec::new();
     for (position, (want, metric)) in autoscaler.wants.iter().zip(&judgement.metrics).enumerate() {
         let is_unserved: bool = want.source == "External" && !surroundings.has_external_api;
-        let is_curable = |it: &Pitfall| it.severity() >= Severity::Unsafe && *it != Pitfall::Duplicated;
+        let is_curable =
+            |it: &Pitfall| it.severity() >= Severity::Unsafe && *it != Pitfall::Duplicated;
         let observed = surroundings.answers.get(position).and_then(|it| it.as_ref().ok());
         entries.push(
             match becomes_stock || is_unserved || metric.pitfalls.iter().any(is_curable) {

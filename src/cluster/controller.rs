@@ -191,7 +191,7 @@ impl Controller {
             match outcome {
                 Ok(running) => {
                     let (remote, names) = (&running.remote, listed.names().map(str::to_owned));
-                    remote.set_prometheus(config.prometheus(listed.names()), names.collect());
+                    remote.apply_config(config.prometheus(listed.names()), names.collect());
                     self.clusters.checkpoint.note_ready(&name);
                     registry.members.push(remote.member().clone());
                     listed.remote = Ok(remote.clone());

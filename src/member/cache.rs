@@ -18,13 +18,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::context::Context;
+use super::context::{Context, Settings};
 use super::index::{Census, Coverage, Indexes};
 use super::outcome::{Earlier, Outcome};
 use super::source::Sources;
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::quota::{Pool, Reservation};
+use crate::model::rule::ReadingRule;
 use cell::{CacheState, SlotCell};
 use demand::{Cost, Demand};
 use lookup::{Batch, Lookup};
@@ -41,6 +42,8 @@ static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default:
 struct QueryKey {
     hash: u64,
     query: Arc<Query>,
+    /// Readings that were made under another rule are of no use.
+    rule: ReadingRule,
 }
 
 impl std::hash::Hash for QueryKey {
@@ -54,14 +57,22 @@ impl std::hash::Hash for QueryKey {
 pub struct Keys(Vec<QueryKey>);
 
 impl Keys {
-    pub fn new(query: Query) -> Self {
+    pub fn new(query: Query, mut rule: ReadingRule) -> Self {
+        if query.api() == Api::Resource {
+            rule = ReadingRule { max_age: rule.max_age, ..ReadingRule::default() };
+        }
         let queries = std::iter::successors(Some(query), Query::batch);
-        let key = |query: Query| QueryKey { hash: HASHER.hash_one(&query), query: Arc::new(query) };
+        let key =
+            |query: Query| QueryKey { hash: HASHER.hash_one(&query), query: Arc::new(query), rule };
         Self(queries.map(key).collect())
     }
 
     pub fn query(&self) -> &Query {
         &self.0[0].query
+    }
+
+    fn settings(&self, context: &Context) -> Settings {
+        context.settings.under(self.0[0].rule)
     }
 }
 
@@ -116,7 +127,7 @@ impl Cache {
     ) -> Result<Outcome, Miss<'a>> {
         let may_batch: bool = can_batch
             && census.coverage == Coverage::Live
-            && !self.shared.context.settings.max_age.is_zero();
+            && !keys.settings(&self.shared.context).max_age.is_zero();
         let mut lookup: Lookup<'a> = self.begin(keys, may_batch.then_some(census), arrived);
         let context: &Context = &self.shared.context;
         if let Some(outcome) = lookup.answer_now() {
@@ -171,7 +182,8 @@ impl Cache {
             entry.last_used = now;
             entry.cell.clone()
         });
-        Lookup { shared: &self.shared, query: keys.query(), arrived: now, own, batches }
+        let settings: Settings = keys.settings(&self.shared.context);
+        Lookup { shared: &self.shared, settings, query: keys.query(), arrived: now, own, batches }
     }
 
     /// `None` if there is none, and the query's namespace has no room for one.
@@ -185,7 +197,8 @@ impl Cache {
             let mut reservation: Reservation =
                 self.shared.context.shared.memory.queries.of(key.query.party()).reserve(0);
             reservation.grow(ENTRY_BYTES + key.query.weight()).ok()?;
-            let cell: Arc<SlotCell> = SlotCell::new(key.query.clone(), self.shared.clone());
+            let cell: Arc<SlotCell> =
+                SlotCell::new(key.query.clone(), key.rule, self.shared.clone());
             let entry = Entry {
                 cell,
                 demand: Demand::default(),
@@ -218,7 +231,7 @@ impl Cache {
             let is_denied =
                 lookup::denial(&self.shared, &key.query, &slot).is_some_and(|it| it.is_credible);
             // A query that has just found the cell has not left its mark on it yet.
-            slot.expire(idle, is_denied, &context.settings)
+            slot.expire(idle, is_denied, &context.settings.under(key.rule))
                 || !demand.is_empty()
                 || Arc::strong_count(cell) > 1
         });
@@ -258,7 +271,7 @@ fn evict_oldest(entries: &mut Entries) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::member::context::{Pools, Settings, Shared};
+    use crate::member::context::{Pools, Shared};
     use crate::model::query::{Kind, Pick, Series};
 
     #[tokio::test]
@@ -269,7 +282,10 @@ mod tests {
         let use_selector = |namespace: &str, selector: &str| {
             let (pick, namespace) =
                 (Pick::Matching(selector.parse().unwrap()), Some(namespace.to_owned()));
-            let keys = Keys::new(Query { series: Series::Usage(Kind::Pod), namespace, pick });
+            let keys = Keys::new(
+                Query { series: Series::Usage(Kind::Pod), namespace, pick },
+                Default::default(),
+            );
             cache.look_up(&keys, Census::default(), true, Instant::now()).err().map(|miss| miss.own)
         };
         let steady = use_selector("flood", "app=steady").unwrap();

@@ -12,6 +12,7 @@ use tracing::{Instrument, Span};
 use super::health::Health;
 use super::rate_limiter::RateLimiter;
 use crate::model::quota::{Pool, Quota};
+use crate::model::rule::ReadingRule;
 use crate::pacing::next_change;
 
 /// The flags that apply to every member.
@@ -25,6 +26,12 @@ pub struct Settings {
     /// Requests a second to one member; zero or less lifts the limit.
     pub qps: f64,
     pub burst: u32,
+}
+
+impl Settings {
+    pub fn under(self, rule: ReadingRule) -> Self {
+        Self { max_age: rule.max_age.unwrap_or(self.max_age), ..self }
+    }
 }
 
 /// What all members share.

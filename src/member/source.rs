@@ -12,6 +12,7 @@ use super::identity::hash;
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::readings::Readings;
+use crate::model::rule::ReadingRule;
 
 /// Readings, `None` for "no such series", or a failure.
 pub type Fetched = Result<Option<Readings>, Failure>;
@@ -99,9 +100,10 @@ pub trait Source: Send + Sync {
     }
 }
 
-/// How far one fetch has come.
+/// One fetch: the rule that it is under, and how far it has come.
 #[derive(Debug)]
 pub struct FetchProgress {
+    pub rule: ReadingRule,
     silent_since: Mutex<Option<Instant>>,
     sent_at: Mutex<Instant>,
     /// The longest that a request took which the readings come from.
@@ -109,8 +111,13 @@ pub struct FetchProgress {
 }
 
 impl FetchProgress {
-    pub(super) fn new(sent_at: Instant) -> Self {
-        Self { silent_since: Some(sent_at).into(), sent_at: sent_at.into(), took: Mutex::default() }
+    pub(super) fn new(sent_at: Instant, rule: ReadingRule) -> Self {
+        Self {
+            rule,
+            silent_since: Some(sent_at).into(),
+            sent_at: sent_at.into(),
+            took: Mutex::default(),
+        }
     }
 
     /// A part of the reply has arrived.

@@ -10,8 +10,13 @@ use std::borrow::Cow;
 pub enum Line<'a> {
     /// A `# TYPE` comment: a family's name, and a word such as `counter`.
     Type(Cow<'a, str>, &'a str),
-    /// The timestamp and the exemplar are checked and dropped.
-    Sample { name: Cow<'a, str>, labels: Vec<(Cow<'a, str>, Cow<'a, str>)>, value: f64 },
+    /// An exemplar is dropped. `time` is as it is written.
+    Sample {
+        name: Cow<'a, str>,
+        labels: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+        value: f64,
+        time: Option<f64>,
+    },
     /// A blank line, or any other comment.
     Other,
 }
@@ -46,10 +51,16 @@ pub fn parse_line(line: &str) -> Option<Line<'_>> {
         }
     }
     let value: f64 = cursor.word().parse().ok()?;
+    let mut time: Option<f64> = None;
     if !cursor.is_done() && !cursor.0.starts_with('#') {
-        cursor.word().parse::<f64>().ok()?;
+        time = Some(cursor.word().parse().ok()?);
     }
-    (cursor.is_done() || cursor.take('#')).then_some(Line::Sample { name: name?, labels, value })
+    (cursor.is_done() || cursor.take('#')).then_some(Line::Sample {
+        name: name?,
+        labels,
+        value,
+        time,
+    })
 }
 
 /// The rest of a line. Every method first skips blanks.
@@ -115,7 +126,7 @@ mod tests {
 
     fn sample<'a>(name: &'a str, labels: &[(&'a str, &'a str)], value: f64) -> Option<Line<'a>> {
         let labels = labels.iter().map(|(key, value)| ((*key).into(), (*value).into()));
-        Some(Line::Sample { name: name.into(), labels: labels.collect(), value })
+        Some(Line::Sample { name: name.into(), labels: labels.collect(), value, time: None })
     }
 
     #[test]
@@ -135,7 +146,15 @@ mod tests {
             ("# HELP m \"unbalanced", Some(Line::Other)),
             ("# EOF", Some(Line::Other)),
         ] {
-            assert_eq!(parse_line(line), expected, "{line}");
+            let mut parsed = parse_line(line);
+            if let Some(Line::Sample { time, .. }) = &mut parsed {
+                assert_eq!(
+                    time.take().is_some(),
+                    line.contains(" 1.7e9") || line.contains(" 17"),
+                    "{line}"
+                );
+            }
+            assert_eq!(parsed, expected, "{line}");
         }
         for line in [
             "m",

@@ -92,6 +92,30 @@ impl Selector {
                 .all(|requirement| requirement.test.holds(labels.get(&requirement.key)))
     }
 
+    /// For series, whose labels can hold a model's name such as `Org/Model`. A selector cannot, so `--`
+    /// in a value also stands for `/`.
+    pub fn with_slashes(&self) -> Self {
+        let mut requirements: Vec<Requirement> = self.requirements.clone();
+        for Requirement { test, .. } in &mut requirements {
+            let (Test::In(values) | Test::NotIn(values)) = test else { continue };
+            let names: Vec<String> = values
+                .iter()
+                .filter(|it| it.contains("--"))
+                .map(|it| it.replace("--", "/"))
+                .collect();
+            // A model that is loaded from a folder goes by its path.
+            values.extend(names.into_iter().flat_map(|name| [format!("/{name}"), name]));
+        }
+        Self::new(requirements)
+    }
+
+    /// The requirements that [`Self::with_slashes`] changes, changed, and then the others.
+    pub fn split_by_slashes(&self) -> (Self, Self) {
+        let all = self.with_slashes().requirements.into_iter();
+        let (plain, changed) = all.partition(|it| self.requirements.contains(it));
+        (Self::new(changed), Self::new(plain))
+    }
+
     /// Moves the requirements on [`CLUSTER_KEY`] into a filter of their own.
     pub fn take_cluster_filter(&mut self) -> ClusterFilter {
         ClusterFilter(self.take(CLUSTER_KEY))

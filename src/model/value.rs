@@ -101,7 +101,7 @@ impl Nature {
 }
 
 /// How several readings of one thing become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Merge {
     Sum,

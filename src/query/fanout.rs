@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::admiralty::AdmiraltyPods;
 use super::duplicates::{self, Gathered};
+use super::freshness;
 use super::request::{FleetQuery, Refinement};
 use super::result::{Circumstances, MemberResult, Reason, Results, View};
 use super::steps::Detail;
@@ -24,6 +25,7 @@ use crate::member::{Asked, Member};
 use crate::model::failure::Failure;
 use crate::model::pod::{PodDetails, Stage};
 use crate::model::query::{Kind, Pick, Query};
+use crate::model::rule::ReadingRule;
 use crate::model::value::Merge;
 
 /// Whole pods are large, so only this many members send theirs at once.
@@ -120,10 +122,11 @@ impl FanOut<'_> {
             if parts.is_empty() {
                 leave_out(member.name(), Reason::OutOfScope);
             }
-            restricted.extend(parts.into_iter().map(|part| (*member, Keys::new(part))));
+            restricted
+                .extend(parts.into_iter().map(|part| (*member, Keys::new(part, self.rule()))));
             false
         });
-        let whole = Keys::new(query.clone());
+        let whole = Keys::new(query.clone(), self.rule());
         let targets = members.into_iter().map(|member| (member, &whole));
         let targets: Vec<_> =
             targets.chain(restricted.iter().map(|(member, keys)| (*member, keys))).collect();
@@ -162,7 +165,7 @@ impl FanOut<'_> {
             give_way(query).await;
         }
         known.extend(join_all(pending).await);
-        let notes: Vec<String> =
+        let mut notes: Vec<String> =
             duplicates::count_once(self.clusters, registry, &mut known, query, self.patience())
                 .await;
         gathered.extend(known.into_iter().map(|it| (it.member.context.name.clone(), it.result)));
@@ -174,6 +177,7 @@ impl FanOut<'_> {
         }
         gathered.sort_by(|a, b| a.0.cmp(&b.0));
         let ended: (Instant, i64) = (Instant::now(), crate::pacing::now().as_millisecond());
+        notes.extend(self.rule().max_age.and_then(|it| freshness::warning(&gathered, it, ended)));
         Results {
             members: gathered,
             has_ruled_out,
@@ -181,6 +185,10 @@ impl FanOut<'_> {
             notes,
             ended,
         }
+    }
+
+    fn rule(&self) -> ReadingRule {
+        self.policy.map(|it| it.reading).unwrap_or_default()
     }
 
     /// Until when a member is waited for.
@@ -218,6 +226,7 @@ impl FanOut<'_> {
                 false => max_hold.map_or(Duration::MAX, |hold| hold.max(max_stale)),
             },
             skips_nan: self.policy.and_then(Policy::by_rule).is_some_and(|it| it != Merge::Sum),
+            is_absent_zero: self.rule().is_absent_zero && query.kind().is_none(),
             now: Instant::now(),
         }
     }

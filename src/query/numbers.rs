@@ -27,6 +27,8 @@ const USUAL_HOLD: Duration = Duration::from_secs(15 * 60);
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub policy: Policy<'a>,
+    /// The one object that is asked about.
+    pub object: Option<&'a str>,
     /// `None` unless `--max-hold` was given.
     pub max_hold: Option<Duration>,
 }
@@ -126,7 +128,7 @@ impl Merging<'_> {
         };
         let object: Option<ObjectKind> = object.or_else(|| self.last?.object.clone());
         let merge: Merge = match self.total {
-            Some(_) => Merge::Sum,
+            Some(_) => self.terms.policy.merge_of_total(),
             None => self.terms.policy.merge_for(decision.nature),
         };
         let estimates: Vec<MemberPart> = match is_whole {
@@ -145,8 +147,10 @@ impl Merging<'_> {
         if decision.members.iter().any(|member| member.estimate.is_some()) {
             let of_members = decision.members.iter().filter(|it| it.unknown_since.is_none());
             let sum: Sum = match self.total {
-                Some(_) => Sum::of_values(of_members.filter_map(|it| Some(it.sum?.value))),
-                None => Sum::of_values(merge_parts(merge, &read)?.into_values().map(|it| it.value)),
+                Some(_) if merge == Merge::Sum => {
+                    Sum::of_values(of_members.filter_map(|it| Some(it.sum?.value)))
+                }
+                _ => Sum::of_values(merge_parts(merge, &read)?.into_values().map(|it| it.value)),
             };
             notes.push(format!(
                 "the value is an estimate; what can be read now gives {}",
@@ -203,6 +207,17 @@ impl Merging<'_> {
                 .extend(own);
             parts.object = parts.object.or_else(|| values::object_kind(&view.samples));
         }
+        // An external series has no labels until it exists, so its zero must not stand beside a real one.
+        if self.terms.object.is_some() || parts.read.is_empty() {
+            parts.read.extend(members.iter().filter(|it| it.reason == Some(Reason::Zero)).map(
+                |it| MemberPart {
+                    member: it.name.clone(),
+                    series:
+                        self.terms.object.and_then(values::series_of_object).unwrap_or_default(),
+                    reading: self.reading(Quantity::default()),
+                },
+            ));
+        }
         Ok(parts)
     }
 
@@ -214,6 +229,8 @@ impl Merging<'_> {
     ) -> Result<Parts, Refusal> {
         totals::require_container(total, decision).map_err(Refusal::Other)?;
         let (mut parts, mut tallies): (Parts, Vec<Tally>) = Default::default();
+        let within: Merge =
+            if self.terms.policy.reading.is_shared_by_pods { Merge::Max } else { Merge::Sum };
         let part = |member: &Arc<str>, reading: Reading| MemberPart {
             member: member.clone(),
             series: Labels::default(),
@@ -221,7 +238,7 @@ impl Merging<'_> {
         };
         for member in &mut decision.members {
             let Some(view) = &member.view else { continue };
-            let tally = totals::tally(total, &member.name, view, self.now / 1_000)
+            let tally = totals::tally(total, within, &member.name, view, self.now / 1_000)
                 .map_err(Refusal::Other)?;
             member.sum =
                 Some(Sum { items: tally.counted.len(), value: tally.sum.value, memory: None });
@@ -240,6 +257,9 @@ impl Merging<'_> {
             .iter_mut()
             .filter(|it| it.view.is_some() && it.unknown_since.is_none());
         for ((member, tally), addition) in read.zip(&tallies).zip(additions) {
+            // Any one pod can tell what they all share.
+            let addition: i128 =
+                if within == Merge::Max && !tally.counted.is_empty() { 0 } else { addition };
             let value: Quantity = tally.sum.value.checked_add(Quantity::from_nanos(addition))?;
             member.estimate = (addition != 0).then_some(value);
             parts.read.push(part(&member.name, Reading { value, ..tally.sum }));
@@ -256,7 +276,7 @@ impl Merging<'_> {
     /// The setting that ends an estimate which began then.
     fn limit(&self, since: i64, is_stale: bool) -> Option<&'static str> {
         let lasted = Duration::from_millis(self.now.saturating_sub(since).max(0).unsigned_abs());
-        let Terms { policy, max_hold } = self.terms;
+        let Terms { policy, max_hold, .. } = self.terms;
         let hold: Option<Duration> =
             if policy.allows_partial { Some(self.terms.hold()) } else { max_hold };
         match policy.refuse_after {
@@ -347,8 +367,10 @@ impl Merging<'_> {
             return Ok(Vec::new());
         }
         limit.map_or(Ok(()), |setting| Err(Refusal::TooLong(setting)))?;
-        let (numbers, mut estimates): (Numbers, Vec<MemberPart>) =
-            estimator.run(is_of_objects || decision.nature.merge.is_some(), &decision.members)?;
+        let (numbers, mut estimates): (Numbers, Vec<MemberPart>) = estimator.run(
+            is_of_objects || self.terms.object.is_some() || decision.nature.merge.is_some(),
+            &decision.members,
+        )?;
         if numbers.is_empty() {
             return Err(never_known());
         }

@@ -51,6 +51,8 @@ pub enum Reason {
     /// An adapter that has just restarted says so of everything, and is not trusted.
     #[error("it has no such series")]
     NoSeries { is_trusted: bool },
+    #[error("it has no such series, which the rule counts as 0")]
+    Zero,
     #[error("it now says that it has no such series, as a restarted adapter does")]
     Denied,
     #[error("it gave this series before, and its adapter now lists no metrics")]
@@ -89,7 +91,7 @@ pub struct Results {
 impl Reason {
     /// Whether the member itself has said that it has nothing.
     pub fn is_an_answer(&self) -> bool {
-        matches!(self, Self::NoSeries { .. } | Self::Unserved(_))
+        matches!(self, Self::NoSeries { .. } | Self::Zero | Self::Unserved(_))
     }
 }
 
@@ -110,7 +112,10 @@ impl MemberResult {
             self,
             Self::Fresh(_)
                 | Self::Absent(
-                    Reason::NoSeries { .. } | Reason::Unserved(_) | Reason::NoObjects(_)
+                    Reason::NoSeries { .. }
+                        | Reason::Zero
+                        | Reason::Unserved(_)
+                        | Reason::NoObjects(_)
                 )
         )
     }
@@ -138,6 +143,7 @@ pub struct Circumstances {
     pub max_interruption: Duration,
     /// Whether a NaN is just no reading, as it is to a maximum, a minimum or a mean.
     pub skips_nan: bool,
+    pub is_absent_zero: bool,
     pub now: Instant,
 }
 
@@ -150,6 +156,9 @@ impl Circumstances {
             Outcome::Failed(Failure::NotANumber, _) if self.skips_nan && !self.is_list => {
                 Absent(Reason::NoSeries { is_trusted: true })
             }
+            Outcome::NoSeries(Earlier {
+                denial: Some(Denial { is_credible: true, .. }), ..
+            }) if self.is_absent_zero => Absent(Reason::Zero),
             Outcome::NoSeries(Earlier { last, denial }) => {
                 let is_credible: bool = denial.is_none_or(|denial| denial.is_credible);
                 let is_trusted: bool = is_credible || self.has_objects == Some(false);
@@ -277,6 +286,8 @@ mod tests {
             ),
             ("denies", Some(61), Some((0, true)), pods, "", "Absent(NoSeries { is_trusted: true"),
             ("denies", Some(61), Some((0, false)), pods, "", "Unknown"),
+            ("denies", Some(9), Some((0, true)), pods, "zero", "Absent(Zero"),
+            ("denies", Some(9), Some((0, false)), pods, "zero", "Stale"),
             ("fails", Some(59), None, no_pods, "", "Stale"),
             ("fails", Some(61), None, no_pods, "", "Unknown"),
             ("fails", None, None, pods, "", "Unknown"),
@@ -325,6 +336,7 @@ mod tests {
                 max_stale: Duration::from_secs(60),
                 max_interruption: Duration::from_secs(600),
                 skips_nan: traits == "maximum",
+                is_absent_zero: traits == "zero",
                 now,
             };
             let result = circumstances.result_of(outcome);

@@ -49,7 +49,8 @@ pub(super) async fn answer(shared: Arc<MemberState>, request: Parts) -> Response
     let Ok(selector) = parameters.get("labelSelector").map_or("", String::as_str).parse() else {
         return status(400, "bad selector");
     };
-    let accepts_gzip: bool = header(header::ACCEPT_ENCODING).contains("gzip");
+    let accepts_gzip: bool =
+        header(header::ACCEPT_ENCODING).contains("gzip") && shared.world.read().compresses;
     let asked = SimRequest {
         target,
         accept: header(header::ACCEPT).to_owned(),
@@ -65,7 +66,7 @@ pub(super) async fn answer(shared: Arc<MemberState>, request: Parts) -> Response
         return status(401, &format!("refused {presented}"));
     }
     let is_whole_list: bool = asked.target == WHOLE_LIST
-        && accepts_gzip
+        && header(header::ACCEPT_ENCODING).contains("gzip")
         && asked.accept.starts_with(protobuf::MEDIA_TYPE);
     let edits: u64 = shared.edits.load(Ordering::SeqCst);
     // Real members have processors of their own, so their largest reply is made once and kept.

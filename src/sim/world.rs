@@ -83,6 +83,8 @@ pub struct World {
     pub allowed_namespaces: Option<Vec<String>>,
     /// Lists only a placeholder among its external metrics, as KEDA does.
     pub hides_external_names: bool,
+    /// As kube-apiserver does with large replies.
+    pub compresses: bool,
     pub adapter: Adapter,
     pub series: Vec<SimSeries>,
     /// Makes the UIDs of its objects its own.
@@ -107,6 +109,7 @@ impl Default for World {
             ],
             allowed_namespaces: None,
             hides_external_names: false,
+            compresses: true,
             adapter: Adapter::default(),
             salt: fastrand::u64(..),
             series: Vec::new(),

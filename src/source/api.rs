@@ -14,9 +14,12 @@ use tokio::time::Instant;
 use crate::client::reply::Reply;
 use crate::client::{Client, JSON};
 use crate::member::discovery::Offer;
+use crate::member::rate_limiter::Priority;
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, LOOP_DETECTED, Pick, Query, Series};
+use crate::model::readings::Readings;
+use crate::model::selector::Selector;
 use crate::source::connection::Connection;
 use bypass::Bypass;
 use path::request_path;
@@ -39,19 +42,15 @@ impl Source for MetricsApi {
         progress: &'a FetchProgress,
     ) -> BoxFuture<'a, Fetched> {
         Box::pin(async move {
-            let reply: Reply = match (self.send(query, progress).await, &self.stand_in) {
-                (Ok(Some(reply)), _) => reply,
-                (Ok(None), Some(stand_in)) => return stand_in.fetch(query, progress).await,
-                (Ok(None), None) => return Ok(None),
-                (Err(failure), _) => return self.read_refusal(query, failure),
-            };
-            progress.finish();
-            let (query, is_protobuf) = (query.clone(), reply.is_protobuf());
-            reply
-                .of_many_items()
-                .decode(move |body| decode::readings(&query, body, is_protobuf))
-                .await
-                .map(Some)
+            match (self.read(query, progress).await?, &query.series, &query.pick) {
+                (found, Series::External { .. }, Pick::Matching(selector))
+                    if found.as_ref().is_none_or(Readings::is_empty)
+                        && selector.with_slashes() != *selector =>
+                {
+                    Box::pin(self.read_with_slashes(query, selector, progress)).await
+                }
+                (found, ..) => Ok(found),
+            }
         })
     }
 
@@ -97,6 +96,35 @@ impl Source for MetricsApi {
 }
 
 impl MetricsApi {
+    async fn read(&self, query: &Query, progress: &FetchProgress) -> Fetched {
+        let reply: Reply = match (self.send(query, progress).await, &self.stand_in) {
+            (Ok(Some(reply)), _) => reply,
+            (Ok(None), Some(stand_in)) => return stand_in.fetch(query, progress).await,
+            (Ok(None), None) => return Ok(None),
+            (Err(failure), _) => return self.read_refusal(query, failure),
+        };
+        progress.finish();
+        let (query, is_protobuf) = (query.clone(), reply.is_protobuf());
+        let decode = move |body: &[u8]| decode::readings(&query, body, is_protobuf);
+        reply.of_many_items().decode(decode).await.map(Some)
+    }
+
+    /// An adapter refuses a slash in a selector, so those requirements are applied to its items here.
+    async fn read_with_slashes(
+        &self,
+        query: &Query,
+        selector: &Selector,
+        progress: &FetchProgress,
+    ) -> Fetched {
+        let (ours, theirs): (Selector, Selector) = selector.split_by_slashes();
+        self.connection.context.rate_limiter.take_for(query.party(), Priority::Urgent).await;
+        progress.heard();
+        let mut found =
+            self.read(&Query { pick: Pick::matching(theirs), ..query.clone() }, progress).await?;
+        found.iter_mut().for_each(|it| it.external.retain(|value| ours.matches(&value.labels)));
+        Ok(found)
+    }
+
     /// `None` if the API is a fleet-metrics, with no metrics-server behind it.
     async fn send(
         &self,

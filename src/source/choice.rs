@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::api::MetricsApi;
 use super::api::bypass::{Bypass, MetricsServer};
 use super::chain::Chain;
-use super::prometheus::{MergeRules, Prometheus, Setup};
+use super::prometheus::{Prometheus, Setup};
 use super::scrape::{ScrapeSettings, Scraping};
 use crate::member::Member;
 use crate::member::discovery::{Offer, Offers};
@@ -18,7 +18,6 @@ use crate::source::connection::Connection;
 /// What the sources of every member are set up with.
 pub struct SourceOptions {
     pub scrape: ScrapeSettings,
-    pub merge_rules: MergeRules,
     /// `None` without a control plane.
     pub metrics_server: Option<Arc<MetricsServer>>,
     /// For `compare`: an API that Prometheus can serve is not asked of the member.
@@ -31,7 +30,6 @@ pub struct Candidates {
     member: Arc<Member>,
     pub bypass: Arc<Bypass>,
     scraping: Scraping,
-    merge_rules: MergeRules,
     prefers_prometheus: bool,
     known: Mutex<Offered>,
 }
@@ -41,6 +39,7 @@ struct Offered {
     /// `None` until the member has been reached.
     offers: Option<Offers>,
     prometheus: Option<Arc<Prometheus>>,
+    scrapes_pods: bool,
 }
 
 impl Candidates {
@@ -54,7 +53,6 @@ impl Candidates {
             member: member.clone(),
             bypass: Arc::new(Bypass::new(connection.clone(), options.metrics_server.clone())),
             scraping: Scraping::new(connection, member, &options.scrape),
-            merge_rules: options.merge_rules.clone(),
             prefers_prometheus: options.prefers_prometheus,
             known: Mutex::default(),
         }
@@ -67,22 +65,26 @@ impl Candidates {
     }
 
     /// `names` are those by which a shared store may know the member.
-    pub fn set_prometheus(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
+    pub fn apply_config(&self, setup: Option<&Arc<Setup>>, names: Vec<String>) {
         let mut known = self.known.lock();
         if known.prometheus.as_ref().map(|it| Arc::as_ptr(&it.setup)) != setup.map(Arc::as_ptr) {
             let previous: Option<Arc<Prometheus>> = known.prometheus.take();
             known.prometheus = setup.map(|setup| {
                 let lister =
                     setup.lister(&self.connection, previous.as_deref().map(Prometheus::lister));
-                Prometheus::new(setup, lister, &self.member, &names, self.merge_rules.clone())
+                Prometheus::new(setup, lister, &self.member, &names)
             });
             self.choose(&known);
             self.member.retry_now();
         }
+        let scrapes_pods: bool = self.scraping.source(Api::Custom).is_some();
+        if std::mem::replace(&mut known.scrapes_pods, scrapes_pods) != scrapes_pods {
+            self.choose(&known);
+        }
     }
 
     /// A member's own API comes first, then Prometheus, then scraping.
-    fn choose(&self, Offered { offers, prometheus }: &Offered) {
+    fn choose(&self, Offered { offers, prometheus, .. }: &Offered) {
         let Some(offers) = offers else {
             let store = prometheus.as_ref().filter(|it| it.setup.is_direct());
             return self

@@ -38,7 +38,6 @@ use lister::{LastListing, Lister};
 use metric_query::MetricQuery;
 use objects::ObjectPicker;
 pub use setup::Setup;
-pub use values::MergeRules;
 use view::MemberView;
 
 /// Only a query shows that a member's samples arrive again, so an older finding is not reported.
@@ -48,7 +47,6 @@ const STOPPAGE_MEMORY: Duration = Duration::from_secs(60);
 pub struct Prometheus {
     pub setup: Arc<Setup>,
     view: MemberView,
-    merge_rules: MergeRules,
 }
 
 struct ApiSource(Arc<Prometheus>, Api);
@@ -60,7 +58,6 @@ impl Prometheus {
         lister: Arc<Lister>,
         member: &Member,
         names: &[String],
-        merge_rules: MergeRules,
     ) -> Arc<Self> {
         let objects = ObjectPicker {
             api: member.api.clone(),
@@ -73,7 +70,7 @@ impl Prometheus {
             objects,
             stoppage: Mutex::default(),
         };
-        Arc::new(Self { setup: setup.clone(), view, merge_rules })
+        Arc::new(Self { setup: setup.clone(), view })
     }
 
     pub fn lister(&self) -> (&Setup, &Arc<Lister>) {
@@ -98,11 +95,11 @@ impl Source for ApiSource {
         query: &'a Query,
         progress: &'a FetchProgress,
     ) -> BoxFuture<'a, Fetched> {
-        let Prometheus { view, merge_rules, .. } = &*self.0;
+        let view: &MemberView = &self.0.view;
         Box::pin(async move {
             view.lister.start();
             let fetched: Fetched = match MetricQuery::new(view, query) {
-                Some(asked) => Box::pin(asked.fetch(merge_rules, progress)).await,
+                Some(asked) => Box::pin(asked.fetch(progress)).await,
                 None if self.1 == Api::Resource => {
                     Box::pin(usage::fetch(view, query, progress)).await
                 }

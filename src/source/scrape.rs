@@ -1,5 +1,6 @@
 //! Sources for a member that has no metrics API: its kubelets and pods, scraped through its API server.
 
+mod declaration;
 pub mod endpoint;
 mod endpoint_slice;
 pub mod families;
@@ -16,22 +17,23 @@ use crate::member::Member;
 use crate::member::source::Source;
 use crate::model::query::Api;
 use crate::source::connection::Connection;
-pub use pods::NameFilter;
+pub use declaration::ScrapeConfig;
+pub use pods::CurrentConfig;
 use pods::PodSource;
 use usage::KubeletSource;
 
 pub struct ScrapeSettings {
     pub kubelets: bool,
+    /// Whether pods that ask for it by their annotations are scraped.
     pub pods: bool,
     pub interval: Duration,
-    /// Which of the pods' metrics are kept, by the names under which they are served.
-    pub keeps: NameFilter,
+    pub config: CurrentConfig,
 }
 
 /// One member's scraping. All of it starts on first use, and ends when unused.
 pub struct Scraping {
     kubelets: Option<Arc<dyn Source>>,
-    pods: Option<Arc<dyn Source>>,
+    pods: Arc<PodSource>,
 }
 
 impl Scraping {
@@ -41,16 +43,20 @@ impl Scraping {
             kubelets: settings
                 .kubelets
                 .then(|| Arc::new(KubeletSource::new(connection, pods.clone(), interval)) as _),
-            pods: settings.pods.then(|| {
-                Arc::new(PodSource::new(connection, pods, interval, settings.keeps.clone())) as _
-            }),
+            pods: Arc::new(PodSource::new(
+                connection,
+                pods,
+                interval,
+                settings.pods,
+                settings.config.clone(),
+            )),
         }
     }
 
     pub fn source(&self, api: Api) -> Option<Arc<dyn Source>> {
         match api {
             Api::Resource => self.kubelets.clone(),
-            Api::Custom => self.pods.clone(),
+            Api::Custom => self.pods.is_in_use().then(|| self.pods.clone() as _),
             Api::External => None,
         }
     }

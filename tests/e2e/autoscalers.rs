@@ -204,7 +204,10 @@ async fn a_file_with_its_workload_needs_no_cluster() {
     );
     assert_has(
         &suggest("alone", hpa).await.1,
-        &["# No manifest: its workload has to be known", "its workload's selector is not in the file"],
+        &[
+            "# No manifest: its workload has to be known",
+            "its workload's selector is not in the file",
+        ],
     );
     let (code, text) = suggest("other", "kind: Secret").await;
     assert!(code == 1 && text.contains("holds no HorizontalPodAutoscaler"), "{text}");

@@ -32,6 +32,7 @@ mod joining;
 mod kubeconfigs;
 mod limits;
 mod merging;
+mod model_servers;
 mod packaging;
 mod prometheus;
 mod relaying;

@@ -12,7 +12,7 @@ use futures_util::stream::{StreamExt, iter};
 use serde::Serialize;
 
 use super::metrics::read_catalog;
-use crate::autoscaler::judgement::{Judgement, severity, judge};
+use crate::autoscaler::judgement::{Judgement, judge, severity};
 use crate::autoscaler::observation::Observed;
 use crate::autoscaler::pitfalls::Severity;
 use crate::autoscaler::spec::Autoscaler;

@@ -18,6 +18,7 @@ use crate::member::source::{FetchProgress, Fetched, Sources};
 use crate::model::failure::Failure;
 use crate::model::query::{Api, Query};
 use crate::model::readings::Readings;
+use crate::model::rule::ReadingRule;
 use crate::pacing::next_change;
 
 /// What the cells of one cache share.
@@ -31,6 +32,7 @@ pub struct CacheState {
 
 pub struct SlotCell {
     query: Arc<Query>,
+    rule: ReadingRule,
     shared: Arc<CacheState>,
     slot: Mutex<Slot>,
     /// Queries wake only the task, and only the task wakes queries, so they cannot wake each other.
@@ -45,10 +47,10 @@ impl Drop for SlotCell {
 }
 
 impl SlotCell {
-    pub fn new(query: Arc<Query>, shared: Arc<CacheState>) -> Arc<Self> {
+    pub fn new(query: Arc<Query>, rule: ReadingRule, shared: Arc<CacheState>) -> Arc<Self> {
         shared.context.shared.cache_entries.fetch_add(1, Ordering::Relaxed);
         let (slot, wanted, changed) = Default::default();
-        Arc::new(Self { query, shared, slot, wanted, changed })
+        Arc::new(Self { query, rule, shared, slot, wanted, changed })
     }
 
     pub fn slot(&self) -> MutexGuard<'_, Slot> {
@@ -67,10 +69,10 @@ impl SlotCell {
             return;
         }
         let now = Instant::now();
-        if slot.may_sleep_on(now, self.settings()) {
+        if slot.may_sleep_on(now, &self.settings()) {
             return;
         }
-        let needs_task: bool = slot.wake(now, self.settings());
+        let needs_task: bool = slot.wake(now, &self.settings());
         drop(slot);
         self.wanted.notify_waiters();
         if needs_task {
@@ -78,8 +80,8 @@ impl SlotCell {
         }
     }
 
-    fn settings(&self) -> &Settings {
-        &self.shared.context.settings
+    fn settings(&self) -> Settings {
+        self.shared.context.settings.under(self.rule)
     }
 
     /// A step of the task that waiting queries have to hear of.
@@ -91,7 +93,7 @@ impl SlotCell {
     async fn run(self: Arc<Self>) {
         loop {
             let (wanted, now) = (self.wanted.notified(), Instant::now());
-            let due: Option<Due> = self.slot().plan(now, self.settings());
+            let due: Option<Due> = self.slot().plan(now, &self.settings());
             // A query that still waits has to ask again.
             let Some(due) = due else { return self.changed.notify_waiters() };
             if due.at > now {
@@ -114,7 +116,7 @@ impl SlotCell {
     async fn until_not_due(&self, priority: Priority) {
         loop {
             let (wanted, now) = (self.wanted.notified(), Instant::now());
-            let due = self.slot().next_fetch(now, self.settings());
+            let due = self.slot().next_fetch(now, &self.settings());
             let Some(due) = due.filter(|due| due.at <= now && due.priority == priority) else {
                 return;
             };
@@ -156,7 +158,7 @@ impl SlotCell {
         let (is_asked, has_failed, patience): (bool, bool, Duration) = {
             let mut slot = self.slot();
             slot.send();
-            (slot.is_asked(sent_at), slot.has_failed(), slot.patience(priority, self.settings()))
+            (slot.is_asked(sent_at), slot.has_failed(), slot.patience(priority, &self.settings()))
         };
         let report = |failure: Option<&Failure>| {
             let sent =
@@ -168,7 +170,7 @@ impl SlotCell {
                 Some(cause) => tracing::debug!(%cause, "a batch failed"),
             }
         };
-        let (source, progress) = (sources.of(&self.query), FetchProgress::new(sent_at));
+        let (source, progress) = (sources.of(&self.query), FetchProgress::new(sent_at, self.rule));
         let mut fetching = match &source {
             Some(source) => source.fetch(&self.query, &progress),
             None => Box::pin(std::future::ready(Ok(None))),
@@ -186,7 +188,9 @@ impl SlotCell {
         report(fetched.as_ref().err());
         let (took, sent_at) = (sent_at.elapsed().max(progress.took()), progress.sent_at());
         let result = fetched.map(|readings| self.to_stored(readings?, sent_at));
-        self.announce(|slot| slot.finish(result, (sent_at, took), Instant::now(), self.settings()));
+        self.announce(|slot| {
+            slot.finish(result, (sent_at, took), Instant::now(), &self.settings())
+        });
     }
 
     /// A list of a whole cluster may take as long as the member keeps sending.

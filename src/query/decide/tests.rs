@@ -122,8 +122,8 @@ fn answers(asked: &str, rule: &str, history: &str) -> String {
     let total = Total { measure: Measure::named("m"), container: None, is_split: asked == "split" };
     let shape = match asked {
         "pods" => Shape::List,
-        "total" | "split" => Shape::Total(Terms { policy, max_hold }, &total),
-        _ => Shape::Value(Terms { policy, max_hold }),
+        "total" | "split" => Shape::Total(Terms { policy, object: None, max_hold }, &total),
+        _ => Shape::Value(Terms { policy, object: None, max_hold }),
     };
     let custom = |items: Vec<CustomValue>| {
         items.iter().map(|it| format!("{}::{}", &*it.name, it.reading.value)).collect()

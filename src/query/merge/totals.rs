@@ -45,8 +45,14 @@ pub enum Uncounted {
     },
 }
 
-/// `now` is in Unix seconds.
-pub fn tally(total: &Total, member: &Arc<str>, view: &View, now: i64) -> Result<Tally, QueryError> {
+/// The pods' values become one by `merge`. `now` is in Unix seconds.
+pub fn tally(
+    total: &Total,
+    merge: Merge,
+    member: &Arc<str>,
+    view: &View,
+    now: i64,
+) -> Result<Tally, QueryError> {
     let source: &Readings = &view.samples.readings;
     let rows: HashMap<&str, u32> = rows_by_pod(&view.samples);
     let failing: HashSet<&str> = view.samples.missing.iter().map(|it| &*it.name).collect();
@@ -79,7 +85,7 @@ pub fn tally(total: &Total, member: &Arc<str>, view: &View, now: i64) -> Result<
     }
     let sum: Reading = match &readings[..] {
         [] => Reading { value: Quantity::default(), timestamp: Some(now), window_seconds: None },
-        [first, others @ ..] => Merge::Sum.apply(*first, others.iter().copied())?,
+        [first, others @ ..] => merge.apply(*first, others.iter().copied())?,
     };
     let busiest: i128 = readings.iter().map(|reading| reading.value.nanos()).fold(0, i128::max);
     Ok(Tally { member: member.clone(), sum, counted, busiest, uncounted })

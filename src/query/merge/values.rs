@@ -41,6 +41,10 @@ fn identity(labels: &Labels, ignored: &[String]) -> Labels {
     labels.without(|key| key == "__name__" || ignored.iter().any(|it| it == key))
 }
 
+pub fn series_of_object(name: &str) -> Option<Labels> {
+    Labels::new([(NAME, name)])
+}
+
 /// One member's reading of each series.
 pub fn series_of(samples: &Samples, policy: Policy<'_>) -> Result<Numbers, QuantityError> {
     let fold = |items: &mut dyn Iterator<Item = (Labels, Reading)>, merge: Merge| {
@@ -60,7 +64,7 @@ pub fn series_of(samples: &Samples, policy: Policy<'_>) -> Result<Numbers, Quant
                     reading.value = reading.value.checked_add(missing.stand_in).ok()?;
                 }
             }
-            Some((Labels::new([(NAME, &*value.name)])?, reading))
+            Some((series_of_object(&value.name)?, reading))
         };
         return fold(
             &mut custom_rows(samples).filter_map(named),

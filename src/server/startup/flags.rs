@@ -12,7 +12,7 @@ use crate::member::context::Settings;
 use crate::model::duration::parse_duration;
 use crate::model::labels::is_dns_subdomain;
 use crate::server::auth::trust::{ProxyNames, TrustSettings};
-use crate::source::scrape::{NameFilter, ScrapeSettings};
+use crate::source::scrape::{CurrentConfig, ScrapeSettings};
 use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
@@ -79,7 +79,7 @@ pub struct MemberFlags {
     /// With that, turn ready only once the kubelets have given rates [default: true in a pod]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
     pub warm_up: Option<bool>,
-    /// In members without custom.metrics.k8s.io, read pods annotated prometheus.io/scrape instead
+    /// Scrape pods annotated prometheus.io/scrape for the custom metrics that no other source has
     #[arg(long, switch(false))]
     pub scrape_pods: bool,
     /// How often a pod or node is scraped while it is being asked about
@@ -101,9 +101,9 @@ impl MemberFlags {
         }
     }
 
-    pub fn scraping(&self, keeps: NameFilter) -> ScrapeSettings {
+    pub fn scraping(&self, config: CurrentConfig) -> ScrapeSettings {
         let (kubelets, pods) = (self.scrape_kubelets, self.scrape_pods);
-        ScrapeSettings { kubelets, pods, interval: self.scrape_interval, keeps }
+        ScrapeSettings { kubelets, pods, interval: self.scrape_interval, config }
     }
 }
 

@@ -49,11 +49,8 @@ pub fn start_fleet(
         loaded.map(Arc::new)
     })?;
     let current: watch::Receiver<Arc<Config>> = config.clone();
-    let keeps = Arc::new(move |metric: &str| current.borrow().keeps_scraped(metric));
-    let current: watch::Receiver<Arc<Config>> = config.clone();
     let options = SourceOptions {
-        merge_rules: Arc::new(move |metric: &str| current.borrow().merge_by_rule(metric)),
-        scrape: flags.members.scraping(keeps),
+        scrape: flags.members.scraping(Arc::new(move || current.borrow().scrape())),
         metrics_server: control_plane.map(Arc::new),
         prefers_prometheus: flags.members.prefers_prometheus,
     };

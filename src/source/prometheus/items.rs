@@ -12,6 +12,7 @@ use super::view::MemberPoints;
 use crate::model::failure::Failure;
 use crate::model::query::Pick;
 use crate::model::readings::{MissingSample, Readings};
+use crate::model::rule::ReadingRule;
 use crate::model::value::{CustomValue, ExternalValue, Merge, Nature, Reading, ValueContext};
 
 const SEVERAL_RESULTS: &str = "the rule's query gives several results for one object; they are added, where prometheus-adapter takes just one; group it by <<.GroupBy>>";
@@ -28,8 +29,7 @@ pub struct Items<'a> {
     pub asked: &'a MetricQuery<'a>,
     pub form: ResultForm<'a>,
     pub nature: Nature,
-    /// The `merge` of the config file's rule.
-    pub by_rule: Option<Merge>,
+    pub rule: ReadingRule,
 }
 
 impl Items<'_> {
@@ -48,7 +48,8 @@ impl Items<'_> {
             ResultForm::Rule(None) => points.all().map(|point| ("", point)).collect(),
         };
         // Only a sum needs every part.
-        let skips_nan: bool = self.by_rule.or(self.nature.merge).is_some_and(|it| it != Merge::Sum);
+        let skips_nan: bool =
+            self.rule.merge.or(self.nature.merge).is_some_and(|it| it != Merge::Sum);
         let is_picked =
             |name: &str| !matches!(&self.asked.query.pick, Pick::Named(own) if own != name);
         found.retain(|(name, _)| is_picked(name));
@@ -90,7 +91,7 @@ impl Items<'_> {
         let matching = points
             .within(query.home_namespace())
             .into_iter()
-            .filter(|it| selector.is_none_or(|own| own.matches(&it.labels)));
+            .filter(|it| selector.as_ref().is_none_or(|own| own.matches(&it.labels)));
         Ok(matching
             .filter_map(|point| {
                 subject(point).filter(|(own, _)| is_wanted(own)).map(|(_, name)| (name, point))
@@ -146,7 +147,7 @@ impl Items<'_> {
             metric: metric.to_owned(),
             ..ValueContext::default()
         });
-        let merge: Merge = self.nature.merge.map_or(Merge::Sum, |own| self.by_rule.unwrap_or(own));
+        let merge: Merge = self.rule.merge_within(self.nature);
         for series in picked.chunk_by(|a, b| a.0 == b.0) {
             let ((_, name), labels, first) = &series[0];
             let others: Option<Vec<Reading>> =

@@ -186,7 +186,7 @@ async fn add_query(
             is_witness: !named.traits.invents_series,
         };
         for (cluster, results) in
-            &*server.evaluate(query, Reuse::WhileFresh, RequestTurn::default()).await?.vector
+            &*server.evaluate(query, Reuse::WhileFresh(None), RequestTurn::default()).await?.vector
         {
             let cluster: &str =
                 if named.is_fleet_wide { "" } else { member.as_ref().unwrap_or(cluster) };

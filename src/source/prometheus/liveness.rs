@@ -169,6 +169,10 @@ impl ScrapeTimes {
         Pulse::Stopped { at, age: self.age_of(at) }
     }
 
+    pub fn newest_age(&self, cluster: &str) -> i64 {
+        self.time(cluster, "newest").map_or(0, |at| self.age_of(at))
+    }
+
     pub fn age_of(&self, time: i64) -> i64 {
         self.time("", "now").map_or(0, |now| (now - time).max(0))
     }

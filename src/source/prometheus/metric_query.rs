@@ -13,7 +13,7 @@ pub struct MetricQuery<'a> {
     /// `None` for an external metric.
     pub resource: Option<GroupResource>,
     /// Of the series.
-    pub selector: Option<&'a Selector>,
+    pub selector: Option<Selector>,
 }
 
 impl<'a> MetricQuery<'a> {
@@ -31,6 +31,7 @@ impl<'a> MetricQuery<'a> {
         };
         let is_possible: bool =
             resource.as_ref().is_none_or(|it| it.is_namespaced == query.namespace.is_some());
+        let selector: Option<Selector> = selector.map(Selector::with_slashes);
         is_possible.then_some(Self { view, query, metric, resource, selector })
     }
 }

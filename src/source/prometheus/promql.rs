@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 
 use crate::model::failure::Failure;
-use crate::model::labels::is_label_value;
 use crate::model::selector::{Selector, Test};
 
 /// Stands for each character of a caller's, to find out where they end up.
@@ -80,7 +79,7 @@ impl Matchers {
                 }
             };
             if (is_label_name(key) || is_quotable(key) && is_stored(key))
-                && values.iter().all(|value| is_label_value(value))
+                && values.iter().all(|value| value.is_empty() || is_quotable(value))
             {
                 matchers.push(Matcher { label: key.to_owned(), is_negated, values });
             } else if !test.holds(None) {

@@ -45,8 +45,9 @@ pub struct InstantQuery {
 /// For how long an evaluation is used again.
 #[derive(Clone, Copy, Debug)]
 pub enum Reuse {
-    /// While the readings would still be fresh when the caller that they are fetched for comes.
-    WhileFresh,
+    /// While the readings would still be fresh when the caller that they are fetched for comes, by a
+    /// rule's `maxAge` or else `--max-age`.
+    WhileFresh(Option<Duration>),
     /// For as long as the evaluation that was sent then, which it has to be about as new as.
     Beside(Instant),
     /// For several times `--max-age`, as it is about the past or changes slowly.
@@ -126,9 +127,10 @@ impl PrometheusServer {
         turn: RequestTurn,
     ) -> Result<Evaluation, Failure> {
         let (mut evaluations, sent_at) = (self.evaluations.lock(), Instant::now());
-        let max_age: Duration = self.settings.max_age;
+        let max_age: Duration =
+            if let Reuse::WhileFresh(Some(own)) = reuse { own } else { self.settings.max_age };
         let is_usable = |known: &&Evaluation| match reuse {
-            Reuse::WhileFresh => sent_at - known.sent_at < max_age,
+            Reuse::WhileFresh(_) => sent_at - known.sent_at < max_age,
             Reuse::Beside(other) => other <= known.sent_at + max_age / 5,
             Reuse::Long => true,
         };
@@ -146,7 +148,7 @@ impl PrometheusServer {
             let end: Instant = match (&outcome, reuse) {
                 (Err(_), _) => Instant::now() + FAILURE_PAUSE,
                 // A little shorter than the cache keeps readings, so that its refresh gets new ones.
-                (Ok(it), Reuse::WhileFresh) => {
+                (Ok(it), Reuse::WhileFresh(_)) => {
                     sent_at + (max_age * 8 / 10).saturating_sub(it.took * 2).max(max_age / 4)
                 }
                 (Ok(_), Reuse::Beside(_)) => sent_at + max_age,

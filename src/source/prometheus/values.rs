@@ -20,12 +20,9 @@ use crate::model::failure::Failure;
 use crate::model::labels::Labels;
 use crate::model::query::{Api, Pick};
 use crate::model::readings::{Interruption, MissingSample, Readings};
-use crate::model::value::{Merge, Nature};
+use crate::model::value::Nature;
 
 const TARGET_DOWN: &str = "Prometheus cannot scrape a target that had this metric";
-
-/// Gives the `merge` that the config file sets for a metric.
-pub type MergeRules = Arc<dyn Fn(&str) -> Option<Merge> + Send + Sync>;
 
 impl<'a> MetricQuery<'a> {
     fn named(&self) -> Option<&'a NamedQuery> {
@@ -63,11 +60,10 @@ impl<'a> MetricQuery<'a> {
         ))
     }
 
-    pub async fn fetch(&self, merge_rules: &MergeRules, progress: &FetchProgress) -> Fetched {
+    pub async fn fetch(&self, progress: &FetchProgress) -> Fetched {
         let reader = |form: ResultForm<'a>, promql: &Promql| {
             let nature = Nature { merge: promql.traits.merge, is_fleet_wide: promql.is_fleet_wide };
-            let by_rule: Option<Merge> = merge_rules(self.metric);
-            Items { asked: self, form, nature, by_rule }
+            Items { asked: self, form, nature, rule: progress.rule }
         };
         if let Some(NamedQuery { query, is_fleet_wide, traits, .. }) = self.named() {
             let is_shared: bool = self.view.cluster_label().is_some()
@@ -134,7 +130,7 @@ impl<'a> MetricQuery<'a> {
         let catalog = self.view.lister.first_catalog().await?;
         let Some((position, series)) = self.origin(&catalog).await? else { return Ok(None) };
         let rule: &AdapterRule = &rules[position];
-        let matchers: Option<Matchers> = match self.selector {
+        let matchers: Option<Matchers> = match &self.selector {
             Some(selector) => Matchers::of(selector, |key| catalog.quoted_labels.contains(key))?,
             None => Some(Matchers::default()),
         };
@@ -187,6 +183,7 @@ impl<'a> MetricQuery<'a> {
         }
         let lost: Vec<LostSeries> = losses::find(self.view, promql, &seen, &wanted).await?;
         let mut readings: Readings = items.of(&seen.points).await?;
+        backdate(&mut readings, seen.lag);
         readings.interruption = seen.interruption;
         match (&self.resource, label.filter(|_| self.query.kind().is_some())) {
             _ if lost.is_empty() => {}
@@ -200,7 +197,7 @@ impl<'a> MetricQuery<'a> {
                     if is_all { lost } else { losses::of_ready_pods(self.view, lost).await };
                 if let Some(time) = lost.iter().map(|it| it.time).min() {
                     let before: Readings = items
-                        .of(&self.view.evaluate(promql, seen.name, Some(time), false).await?)
+                        .of(&self.view.evaluate(promql, seen.name, time, false).await?)
                         .await?;
                     let age: i64 = if is_all { seen.scrapes.age_of(time) } else { 0 };
                     hold(&mut readings, before, Duration::from_millis(age.unsigned_abs()));
@@ -228,6 +225,14 @@ impl<'a> MetricQuery<'a> {
             let labels: Labels = labels.unwrap_or_default();
             readings.missing.push(MissingSample::missing(TARGET_DOWN).at(namespace, name, &labels));
         }
+    }
+}
+
+/// Prometheus stamps a result with the time of its evaluation. No sample is newer than the newest scrape.
+fn backdate(readings: &mut Readings, seconds: i64) {
+    let custom = readings.custom.iter_mut().map(|it| &mut it.reading);
+    for reading in custom.chain(readings.external.iter_mut().map(|it| &mut it.reading)) {
+        reading.timestamp = reading.timestamp.map(|time| time - seconds);
     }
 }
 

@@ -56,6 +56,8 @@ pub struct Observation<'a> {
     /// What the store calls the member.
     pub name: &'a str,
     pub scrapes: ScrapeTimes,
+    /// The seconds by which the member's newest scrape precedes the evaluation.
+    pub lag: i64,
     pub interruption: Option<Box<Interruption>>,
 }
 
@@ -126,8 +128,9 @@ impl MemberView {
         progress: &FetchProgress,
     ) -> Result<Observation<'_>, Failure> {
         let name: &str = self.name().await?;
-        let (query, turn) = self.request(promql, name, true);
-        let evaluation = self.server().find_or_start(query, Reuse::WhileFresh, turn)?;
+        let ((query, turn), reuse) =
+            (self.request(promql, name, true), Reuse::WhileFresh(progress.rule.max_age));
+        let evaluation = self.server().find_or_start(query, reuse, turn)?;
         let (scrapes, sent_at) = (self.server().scrapes(evaluation.sent_at), evaluation.sent_at);
         let (evaluated, scrapes) = tokio::join!(evaluation.result(), scrapes);
         // A join can fail, or a result be too large, because of another member alone.
@@ -135,7 +138,15 @@ impl MemberView {
             promql.shared.is_none() || !evaluated.as_ref().is_err_and(is_too_much);
         let now: MemberPoints = match can_share {
             true => self.own_part(promql, name, evaluated?, true)?,
-            false => self.evaluate(promql, name, None, false).await?,
+            false => {
+                let (query, turn) = self.request(promql, name, false);
+                self.own_part(
+                    promql,
+                    name,
+                    self.server().evaluate(query, reuse, turn).await?,
+                    false,
+                )?
+            }
         };
         let scrapes: ScrapeTimes = scrapes?;
         let pulse: Pulse = match self.pulse(name, &scrapes, sent_at).await {
@@ -143,20 +154,21 @@ impl MemberView {
             other => other?,
         };
         progress.backdate(now.evaluated.sent_at, now.evaluated.took);
+        let lag: i64 = if pulse == Pulse::OnTime { scrapes.newest_age(name) / 1_000 } else { 0 };
         let (points, interruption) = match pulse {
             Pulse::OnTime => (now, None),
             Pulse::Late { at, is_whole_store } => {
-                (self.evaluate(promql, name, Some(at), is_whole_store && can_share).await?, None)
+                (self.evaluate(promql, name, at, is_whole_store && can_share).await?, None)
             }
             Pulse::Stopped { at, age } => {
                 let since = Instant::now()
                     .checked_sub(Duration::from_millis(age.unsigned_abs()))
                     .unwrap_or(sent_at);
                 let interruption = Interruption { since, cause: stopped() };
-                (self.evaluate(promql, name, Some(at), false).await?, Some(Box::new(interruption)))
+                (self.evaluate(promql, name, at, false).await?, Some(Box::new(interruption)))
             }
         };
-        Ok(Observation { points, name, scrapes, interruption })
+        Ok(Observation { points, name, scrapes, lag, interruption })
     }
 
     /// The first of its names that the store has.
@@ -244,12 +256,14 @@ impl MemberView {
         &self,
         promql: &Promql,
         name: &str,
-        time: Option<i64>,
+        time: i64,
         may_share: bool,
     ) -> Result<MemberPoints, Failure> {
         let (query, turn) = self.request(promql, name, may_share);
-        let evaluated =
-            self.server().evaluate(InstantQuery { time, ..query }, Reuse::WhileFresh, turn).await?;
+        let evaluated = self
+            .server()
+            .evaluate(InstantQuery { time: Some(time), ..query }, Reuse::WhileFresh(None), turn)
+            .await?;
         self.own_part(promql, name, evaluated, may_share)
     }
 

@@ -45,6 +45,8 @@ pub struct Families {
 pub enum PodValue {
     /// The pod has no such series.
     Absent,
+    /// It had the metric in an earlier scrape.
+    Vanished,
     /// It has, but there is no reading, for this reason.
     Unknown(&'static str),
     Gauge(f64),
@@ -131,6 +133,14 @@ impl Families {
         self.lines.keys().map(String::as_str)
     }
 
+    /// In Unix seconds, if the pod says when it took that metric's first sample.
+    pub fn timestamp(&self, name: &str) -> Option<i64> {
+        let line: &str = self.lines.get(name)?.first()?.1.lines().next()?;
+        let Line::Sample { time: Some(time @ 0.0..), .. } = parse_line(line)? else { return None };
+        // Prometheus' format counts milliseconds, and OpenMetrics seconds. No real time is near the border.
+        Some(if time > 1e11 { time / 1e3 } else { time } as i64)
+    }
+
     /// The text and the value of each counting series of one served name. This runs on every scrape,
     /// so it leaves the labels unparsed.
     fn counts(&self, name: &str) -> impl Iterator<Item = (&str, f64)> {
@@ -172,7 +182,7 @@ impl Families {
         previous: Option<(&Self, f64)>,
     ) -> PodValue {
         if self.vanished.contains_key(name) {
-            return PodValue::Unknown("it has stopped serving this metric");
+            return PodValue::Vanished;
         }
         let all: Vec<(Role, Labels, f64)> = match self.series(name) {
             Ok(all) => all,
@@ -339,6 +349,15 @@ mod tests {
     }
 
     #[test]
+    fn a_samples_own_time_is_read_in_either_format() {
+        let families = Families::read("a 1 1700000000500\nb 1 1.7e9\nc 1\n", &|_| true).unwrap();
+        assert_eq!(
+            ["a", "b", "c"].map(|it| families.timestamp(it)),
+            [Some(1_700_000_000), Some(1_700_000_000), None]
+        );
+    }
+
+    #[test]
     fn a_metric_that_vanishes_or_flips_has_no_value() {
         let last_value = |name: &str, scrapes: &[&str]| {
             let mut all: Vec<Families> = Vec::new();
@@ -349,7 +368,7 @@ mod tests {
             }
             all[all.len() - 1].value(name, &Selector::default(), Some((&all[all.len() - 2], 1.0)))
         };
-        let stopped = PodValue::Unknown("it has stopped serving this metric");
+        let stopped = PodValue::Vanished;
         assert_eq!(last_value("g", &["g 5\nenvoy 1", "envoy 1", "envoy 1"]), stopped);
         assert_eq!(last_value("g", &["g 5", "envoy 1", "g 6"]), PodValue::Gauge(6.0));
         assert_eq!(last_value("g", &["envoy 1", "envoy 1"]), PodValue::Absent);

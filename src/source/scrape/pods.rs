@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::declaration::ScrapeConfig;
 use super::endpoint::scrape_path;
 use super::endpoint_slice::EndpointSlice;
 use super::families::{Families, PodValue};
@@ -21,13 +22,14 @@ use crate::model::quantity::Quantity;
 use crate::model::query::{Query, Series};
 use crate::model::quota::Reservation;
 use crate::model::readings::{MissingSample, Readings};
+use crate::model::rule::ReadingRule;
 use crate::model::selector::Selector;
 use crate::model::value::{CustomValue, Merge, Reading, ValueContext};
 use crate::source::connection::Connection;
 
 const MAX_ADVERTISED_NAMES: usize = 5_000;
 
-pub type NameFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+pub type CurrentConfig = Arc<dyn Fn() -> Arc<ScrapeConfig> + Send + Sync>;
 
 /// An object to describe, and the names of the pods whose values are added for it.
 type PodGroup = (String, Labels, BTreeSet<String>);
@@ -37,14 +39,23 @@ pub struct PodSource {
     services: Arc<Stores<Labels>>,
     endpoint_slices: Arc<Stores<EndpointSlice>>,
     targets: Arc<Targets<Families>>,
-    keeps: NameFilter,
+    interval: Duration,
+    follows_annotations: bool,
+    config: CurrentConfig,
     /// The metric names that have been seen.
     names: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Source for PodSource {
-    fn fetch<'a>(&'a self, query: &'a Query, _: &'a FetchProgress) -> BoxFuture<'a, Fetched> {
-        Box::pin(async { self.values(query).await.map(Some) })
+    fn fetch<'a>(
+        &'a self,
+        query: &'a Query,
+        progress: &'a FetchProgress,
+    ) -> BoxFuture<'a, Fetched> {
+        // The scrapes' own timer uses up most of a rule's `maxAge`, so the cache gets only the rest.
+        let spent = progress.rule.max_age.and_then(|age| Instant::now().checked_sub(age * 4 / 5));
+        spent.into_iter().for_each(|time| progress.backdate(time, Duration::ZERO));
+        Box::pin(async { self.values(query, progress.rule).await.map(Some) })
     }
 
     fn kind(&self) -> SourceKind {
@@ -56,12 +67,17 @@ impl Source for PodSource {
         false
     }
 
+    fn shares_requests(&self) -> bool {
+        true
+    }
+
     fn lists(&self, query: &Query) -> bool {
         matches!(&query.series, Series::Custom { metric, .. } if self.names.lock().contains(metric))
     }
 
     fn visit_metrics(&self, visit: &mut dyn FnMut(&str, bool)) {
-        for name in self.names.lock().iter().filter(|name| (self.keeps)(name)) {
+        let config: Arc<ScrapeConfig> = (self.config)();
+        for name in self.names.lock().iter().filter(|name| config.keeps(name)) {
             for (resource, namespaced) in
                 [("pods", true), ("services", true), ("namespaces", false)]
             {
@@ -76,13 +92,15 @@ impl PodSource {
         connection: &Arc<Connection>,
         pods: Arc<Stores<Arc<PodDetails>>>,
         interval: Duration,
-        keeps: NameFilter,
+        follows_annotations: bool,
+        config: CurrentConfig,
     ) -> Self {
         let names: Arc<Mutex<BTreeSet<String>>> = Arc::default();
-        let (seen, is_kept) = (names.clone(), keeps.clone());
+        let (seen, current) = (names.clone(), config.clone());
         let reservation: Mutex<Reservation> = connection.context.quota.reserve(0).into();
         let parse = move |text: &str| {
-            let families = Families::read(text, &*is_kept)?;
+            let config: Arc<ScrapeConfig> = current();
+            let families = Families::read(text, &|name| config.keeps(name))?;
             let mut seen = seen.lock();
             for name in families.names() {
                 if seen.len() < MAX_ADVERTISED_NAMES && !seen.contains(name) {
@@ -99,27 +117,34 @@ impl PodSource {
                 &connection.api(),
                 ["/apis/discovery.k8s.io/v1", "endpointslices"],
             ),
-            targets: Targets::new(connection, interval, Box::new(parse)),
-            keeps,
+            targets: Targets::new(connection, Box::new(parse)),
+            interval,
+            follows_annotations,
+            config,
             names,
         }
     }
 
-    async fn values(&self, query: &Query) -> Result<Readings, Failure> {
-        let asked_at = Instant::now();
+    pub fn is_in_use(&self) -> bool {
+        self.follows_annotations || (self.config)().names_pods()
+    }
+
+    async fn values(&self, query: &Query, rule: ReadingRule) -> Result<Readings, Failure> {
+        let (asked_at, config) = (Instant::now(), (self.config)());
+        let interval: Duration = rule.max_age.unwrap_or(self.interval).min(self.interval);
         let (Series::Custom { resource, metric, selector }, Some(namespace)) =
             (&query.series, query.home_namespace())
         else {
             return Ok(Readings::default());
         };
         let kind: &str = match resource.as_str() {
-            _ if !(self.keeps)(metric) => return Ok(Readings::default()),
+            _ if !config.keeps(metric) => return Ok(Readings::default()),
             "pods" => "Pod",
             "services" => "Service",
             "namespaces" => "Namespace",
             _ => return Ok(Readings::default()),
         };
-        let pods = self.pods.open(Some(namespace)).await?;
+        let (pods, selector) = (self.pods.open(Some(namespace)).await?, &selector.with_slashes());
         let subjects: Vec<PodGroup> = match kind {
             "Service" => self.services(query).await?,
             "Namespace" => vec![(
@@ -142,7 +167,9 @@ impl PodSource {
             let rows = pods.rows();
             let names = subjects.iter().flat_map(|(.., pods)| pods);
             names
-                .filter_map(|name| Some((name.as_str(), self.want(&rows, namespace, name)?)))
+                .filter_map(|name| {
+                    Some((name.as_str(), self.want(&rows, [namespace, name], &config, interval)?))
+                })
                 .collect()
         };
         let mut answer = Readings::default();
@@ -159,7 +186,7 @@ impl PodSource {
         };
         for (name, labels, pods) in &subjects {
             let (first_missing, mut unknown): (usize, usize) = (answer.missing.len(), 0);
-            let mut total = PodSum::default();
+            let mut total = PodSum { rule, ..PodSum::default() };
             let mut report = |pod: &str, missing_sample: MissingSample| {
                 answer
                     .missing
@@ -184,8 +211,8 @@ impl PodSource {
             match total.reading() {
                 Some(Ok(reading)) => {
                     // The pods whose scrapes fail are as busy as the others, and not idle.
-                    if let (Some(first), None) =
-                        (answer.missing.get_mut(first_missing), total.count)
+                    if let (Some(first), None, false) =
+                        (answer.missing.get_mut(first_missing), total.count, rule.is_shared_by_pods)
                     {
                         let each: i128 = reading.value.divided(total.pods).nanos();
                         first.stand_in = Quantity::from_nanos(each.saturating_mul(unknown as i128));
@@ -207,19 +234,25 @@ impl PodSource {
         Ok(answer)
     }
 
-    /// `None` for a pod that is not running, or that does not ask to be scraped.
+    /// `None` for a pod that is not running, or that is not to be scraped.
     fn want(
         &self,
         pods: &Rows<Arc<PodDetails>>,
-        namespace: &str,
-        name: &str,
+        [namespace, name]: [&str; 2],
+        config: &ScrapeConfig,
+        interval: Duration,
     ) -> Option<Result<Arc<ScrapeTarget<Families>>, MissingSample>> {
         let Some(pod) = pods.get(&(namespace.to_owned(), name.to_owned())) else {
             return Some(Err(MissingSample::missing("a ready endpoint is not a known pod")));
         };
-        let path = scrape_path([namespace, name], &pod.annotations, pod.first_port);
+        let own = self.follows_annotations.then_some(&pod.annotations);
+        let path = scrape_path(
+            [namespace, name],
+            config.annotations_for(namespace, pod).or(own)?,
+            pod.first_port,
+        );
         Some(match path.filter(|_| pod.is_running())? {
-            Ok(path) => self.targets.want(&pod.uid, &path),
+            Ok(path) => self.targets.want(&pod.uid, &path, interval),
             Err(cause) => Err(MissingSample::missing(cause)),
         })
     }
@@ -245,6 +278,7 @@ impl PodSource {
 /// The values of one object's pods, added up.
 #[derive(Default)]
 struct PodSum {
+    rule: ReadingRule,
     sum: Option<f64>,
     pods: usize,
     /// For a mean: the observations a second that `sum` is to be divided by.
@@ -267,20 +301,41 @@ impl PodSum {
             .as_ref()
             .map(|previous| (&previous.content, (latest.at - previous.at).as_secs_f64()));
         let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
-        let (part, window): (f64, Option<i64>) =
-            match latest.content.value(metric, selector, previous) {
-                PodValue::Absent => return scrapes.missing_sample,
-                PodValue::Unknown(cause) => return Some(MissingSample::missing(cause)),
-                PodValue::Gauge(value) => (value, None),
-                PodValue::Rate(value) => (value, window),
-                PodValue::Mean { total, count } => {
-                    *self.count.get_or_insert(0.0) += count;
-                    (total, window)
-                }
-            };
-        *self.sum.get_or_insert(0.0) += part;
+        let (part, window): (f64, Option<i64>) = match latest
+            .content
+            .value(metric, selector, previous)
+        {
+            // Only a scrape that works now shows that the series is absent.
+            PodValue::Absent | PodValue::Vanished
+                if self.rule.is_absent_zero && scrapes.missing_sample.is_none() =>
+            {
+                (0.0, None)
+            }
+            PodValue::Absent if self.rule.is_absent_zero => {
+                return scrapes.missing_sample.map(|it| MissingSample { stale_for: None, ..it });
+            }
+            PodValue::Absent => return scrapes.missing_sample,
+            PodValue::Vanished => {
+                return Some(MissingSample::missing("it has stopped serving this metric"));
+            }
+            PodValue::Unknown(cause) => return Some(MissingSample::missing(cause)),
+            PodValue::Gauge(value) => (value, None),
+            PodValue::Rate(value) => (value, window),
+            PodValue::Mean { total, count } => {
+                *self.count.get_or_insert(0.0) += count;
+                (total, window)
+            }
+        };
+        let is_largest: bool = self.rule.is_shared_by_pods && self.count.is_none();
+        self.sum =
+            Some(self.sum.map_or(part, |sum| if is_largest { sum.max(part) } else { sum + part }));
+        let timestamp: i64 = latest
+            .content
+            .timestamp(metric)
+            .filter(|own| *own < latest.timestamp)
+            .unwrap_or(latest.timestamp);
         self.pods += 1;
-        self.oldest = self.oldest.into_iter().chain([(latest.timestamp, window)]).min();
+        self.oldest = self.oldest.into_iter().chain([(timestamp, window)]).min();
         scrapes.missing_sample
     }
 

@@ -47,6 +47,13 @@ pub struct TargetScrape<T> {
     _reservation: Reservation,
 }
 
+impl<T> TargetScrape<T> {
+    /// A rate over a long outage would hide what is happening now.
+    fn is_recent(&self, now: Instant, interval: Duration) -> bool {
+        now - self.at <= SHORTEST_IDLE.max(4 * interval)
+    }
+}
+
 /// The last two good scrapes, and how the last attempt failed if it did.
 struct LastScrapes<T> {
     earlier: Option<Arc<TargetScrape<T>>>,
@@ -114,24 +121,23 @@ fn describe(failure: &Failure) -> String {
     format!("{}{cure}", failure.summary())
 }
 
-/// A UID and a path, so that a pod's successor of the same name starts afresh.
-type TargetKey = (String, String);
+/// A UID, so that a pod's successor of the same name starts afresh, and a path. Each interval has its
+/// own scrapes, so that one metric's `maxAge` does not shorten the window of the others' rates.
+type TargetKey = (String, String, Duration);
 
 type Parser<T> = Box<dyn Fn(&str) -> Result<T, Failure> + Send + Sync>;
 
 pub struct Targets<T> {
     connection: Arc<Connection>,
-    interval: Duration,
     parse: Parser<T>,
     targets: Mutex<HashMap<TargetKey, Arc<ScrapeTarget<T>>>>,
     turns: [Semaphore; 2],
 }
 
 impl<T: Scraped> Targets<T> {
-    pub fn new(connection: &Arc<Connection>, interval: Duration, parse: Parser<T>) -> Arc<Self> {
+    pub fn new(connection: &Arc<Connection>, parse: Parser<T>) -> Arc<Self> {
         Arc::new(Self {
             connection: connection.clone(),
-            interval,
             parse,
             targets: Mutex::default(),
             turns: CONCURRENCY.map(Semaphore::new),
@@ -147,9 +153,10 @@ impl<T: Scraped> Targets<T> {
         self: &Arc<Self>,
         uid: &str,
         path: &str,
+        interval: Duration,
     ) -> Result<Arc<ScrapeTarget<T>>, MissingSample> {
         let (key, now, mut targets) =
-            ((uid.to_owned(), path.to_owned()), Instant::now(), self.targets.lock());
+            ((uid.to_owned(), path.to_owned(), interval), Instant::now(), self.targets.lock());
         if let Some(target) = targets.get(&key) {
             *target.last_used.lock() = now;
             return Ok(target.clone());
@@ -161,25 +168,21 @@ impl<T: Scraped> Targets<T> {
         }
         let history =
             watch::Sender::new(LastScrapes { earlier: None, latest: None, failure: None });
-        let target = Arc::new(ScrapeTarget {
-            history,
-            started: now,
-            interval: self.interval,
-            last_used: now.into(),
-        });
+        let target =
+            Arc::new(ScrapeTarget { history, started: now, interval, last_used: now.into() });
         targets.insert(key.clone(), target.clone());
         self.connection.context.spawn(self.clone().keep_scraping(key, target.clone()));
         Ok(target)
     }
 
     async fn keep_scraping(self: Arc<Self>, key: TargetKey, target: Arc<ScrapeTarget<T>>) {
-        let interval: Duration = self.interval;
+        let interval: Duration = target.interval;
         let mut path: String = key.1.clone();
         loop {
             let (began, has_failed) = (Instant::now(), target.history.borrow().failure.is_some());
             let previous: Option<Arc<TargetScrape<T>>> = target.history.borrow().latest.clone();
             let outcome: Result<TargetScrape<T>, Failure> =
-                Box::pin(self.scrape(&mut path, has_failed, previous)).await;
+                Box::pin(self.scrape(&mut path, interval, has_failed, previous)).await;
             if outcome.is_err() {
                 path.clone_from(&key.1);
             }
@@ -197,7 +200,7 @@ impl<T: Scraped> Targets<T> {
             target.history.send_modify(|history| match outcome {
                 Ok(snapshot) => {
                     let earlier =
-                        history.latest.take().filter(|old| self.is_recent(old, snapshot.at));
+                        history.latest.take().filter(|old| old.is_recent(snapshot.at, interval));
                     *history =
                         LastScrapes { earlier, latest: Some(Arc::new(snapshot)), failure: None };
                 }
@@ -210,11 +213,6 @@ impl<T: Scraped> Targets<T> {
                 return;
             }
         }
-    }
-
-    /// A rate over a long outage would hide what is happening now.
-    fn is_recent(&self, snapshot: &TargetScrape<T>, now: Instant) -> bool {
-        now - snapshot.at <= SHORTEST_IDLE.max(4 * self.interval)
     }
 
     /// Returns when the request was sent. `path` is left at where any redirects led.
@@ -239,6 +237,7 @@ impl<T: Scraped> Targets<T> {
     async fn scrape(
         self: &Arc<Self>,
         path: &mut String,
+        interval: Duration,
         has_failed: bool,
         previous: Option<Arc<TargetScrape<T>>>,
     ) -> Result<TargetScrape<T>, Failure> {
@@ -249,7 +248,9 @@ impl<T: Scraped> Targets<T> {
         let shared: Arc<Self> = self.clone();
         let parse = move |body: &[u8]| {
             let mut content: T = (shared.parse)(&as_text(body))?;
-            previous.iter().for_each(|old| content.follow(&old.content, shared.is_recent(old, at)));
+            previous
+                .iter()
+                .for_each(|old| content.follow(&old.content, old.is_recent(at, interval)));
             Ok(content)
         };
         let content: T = reply.decode(parse).await?;
@@ -291,7 +292,7 @@ mod tests {
         ));
         let connection = Arc::new(Connection::new(context));
         connection.set_access(Ok(&member.access()));
-        Targets::new(&connection, Duration::from_secs(60), Box::new(move |_| Ok(Weighted(weight))))
+        Targets::new(&connection, Box::new(move |_| Ok(Weighted(weight))))
     }
 
     #[tokio::test]
@@ -300,7 +301,8 @@ mod tests {
         let heavy = targets_in(&member, 3 << 20);
         let mut kept: usize = 0;
         for uid in 0..8 {
-            let target = heavy.want(&uid.to_string(), "/apis").ok().unwrap();
+            let target =
+                heavy.want(&uid.to_string(), "/apis", Duration::from_secs(60)).ok().unwrap();
             match target.scrapes(heavy.settings(), Instant::now()).await.missing_sample {
                 Some(missing_sample) => {
                     assert!(missing_sample.cause.contains("--memory-limit"), "{missing_sample:?}")
@@ -312,7 +314,8 @@ mod tests {
 
         member.fail(Fault::Hang, Reach::Everything);
         let (many, before) = (targets_in(&member, 0), member.traffic().requests);
-        let wanted = (0..=MAX_TARGETS).filter(|uid| many.want(&uid.to_string(), "/apis").is_ok());
+        let wanted = (0..=MAX_TARGETS)
+            .filter(|uid| many.want(&uid.to_string(), "/apis", Duration::from_secs(60)).is_ok());
         assert_eq!(wanted.count(), MAX_TARGETS);
         while member.traffic().requests - before < 32 {
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -27,6 +27,7 @@ pub struct KubeletSource {
     pods: Arc<Stores<Arc<PodDetails>>>,
     nodes: Arc<Stores<Labels>>,
     targets: Arc<Targets<KubeletSample>>,
+    interval: Duration,
 }
 
 impl Source for KubeletSource {
@@ -54,8 +55,13 @@ impl KubeletSource {
         pods: Arc<Stores<Arc<PodDetails>>>,
         interval: Duration,
     ) -> Self {
-        let targets = Targets::new(connection, interval, Box::new(KubeletSample::read));
-        Self { pods, nodes: Stores::new(&connection.api(), ["/api/v1", "nodes"]), targets }
+        let targets = Targets::new(connection, Box::new(KubeletSample::read));
+        Self {
+            pods,
+            nodes: Stores::new(&connection.api(), ["/api/v1", "nodes"]),
+            targets,
+            interval,
+        }
     }
 
     async fn usage(&self, query: &Query) -> Result<Readings, Failure> {
@@ -63,8 +69,11 @@ impl KubeletSource {
         let by_node: BTreeMap<String, Vec<Measurable>> = self.subjects_by_node(query, kind).await?;
         // Every scrape is set going before any is waited for.
         let want = |node: &String| {
-            self.targets
-                .want("", &format!("/api/v1/nodes/{}/proxy/metrics/resource", url_escaped(node)))
+            self.targets.want(
+                "",
+                &format!("/api/v1/nodes/{}/proxy/metrics/resource", url_escaped(node)),
+                self.interval,
+            )
         };
         let targets: Vec<_> = by_node.keys().map(want).collect();
         let (mut builder, mut body, mut missing) =
