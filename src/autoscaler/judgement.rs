@@ -50,7 +50,9 @@ pub fn judge(autoscaler: &Autoscaler, answers: &[Result<Observed, String>]) -> J
         let answer = answers.get(position).map(Result::as_ref);
         let observed: Option<&Observed> = answer.and_then(Result::ok);
         let pitfalls: Vec<Pitfall> = pitfalls(autoscaler, want, observed);
-        let warnings = observed.iter().flat_map(|it| &it.warnings);
+        // A workload at zero has no pods, and needs no warning of that.
+        let is_at_rest = |it: &Observed| workload.is_some_and(|it| it.replicas == 0) && it.origin.as_ref().is_some_and(|it| it.is_nowhere);
+        let warnings = observed.filter(|it| !is_at_rest(it)).into_iter().flat_map(|it| &it.warnings);
         let mut notes: Vec<Note> = warnings.map(|it| (Severity::Flagged, it.clone())).collect();
         notes.extend(answer.and_then(Result::err).map(|cause| (Severity::Lacking, cause.clone())));
         notes.extend(

@@ -18,7 +18,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::context::{Context, Settings};
+use super::context::Context;
 use super::index::{Census, Coverage, Indexes};
 use super::outcome::{Earlier, Outcome};
 use super::source::Sources;
@@ -71,8 +71,8 @@ impl Keys {
         &self.0[0].query
     }
 
-    fn settings(&self, context: &Context) -> Settings {
-        context.settings.under(self.0[0].rule)
+    fn max_age(&self, context: &Context) -> Duration {
+        context.settings.under(self.0[0].rule).max_age
     }
 }
 
@@ -127,7 +127,7 @@ impl Cache {
     ) -> Result<Outcome, Miss<'a>> {
         let may_batch: bool = can_batch
             && census.coverage == Coverage::Live
-            && !keys.settings(&self.shared.context).max_age.is_zero();
+            && !keys.max_age(&self.shared.context).is_zero();
         let mut lookup: Lookup<'a> = self.begin(keys, may_batch.then_some(census), arrived);
         let context: &Context = &self.shared.context;
         if let Some(outcome) = lookup.answer_now() {
@@ -182,8 +182,8 @@ impl Cache {
             entry.last_used = now;
             entry.cell.clone()
         });
-        let settings: Settings = keys.settings(&self.shared.context);
-        Lookup { shared: &self.shared, settings, query: keys.query(), arrived: now, own, batches }
+        let max_age: Duration = keys.max_age(&self.shared.context);
+        Lookup { shared: &self.shared, max_age, query: keys.query(), arrived: now, own, batches }
     }
 
     /// `None` if there is none, and the query's namespace has no room for one.
@@ -271,7 +271,7 @@ fn evict_oldest(entries: &mut Entries) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::member::context::{Pools, Shared};
+    use crate::member::context::{Pools, Settings, Shared};
     use crate::model::query::{Kind, Pick, Series};
 
     #[tokio::test]

@@ -15,15 +15,15 @@ pub fn warning(
     max_age: Duration,
     now: (Instant, i64),
 ) -> Option<String> {
-    let ages = members
-        .iter()
-        .filter_map(|(name, result)| Some((&**name, age(&result.view()?.samples, now))));
+    // A member that fails has a warning of its own.
+    let sound = members.iter().filter(|(_, result)| result.is_sound());
+    let ages = sound.filter_map(|(name, result)| Some((&**name, age(&result.view()?.samples, now))));
     // The source and the cache may each add that much.
     let (names, ages): (Vec<&str>, Vec<Duration>) =
         ages.filter(|(_, age)| *age > 2 * max_age).unzip();
     let oldest: Duration = ages.into_iter().max()?;
     Some(format!(
-        "the data of {} is {}s old, which misses the rule's maxAge of {max_age:?}; have its source sample more often, or raise --cluster-api-qps",
+        "the data of {} is {}s old, which misses the rule's maxAge of {max_age:?}; check its scrapes and their interval, or raise --cluster-api-qps",
         name_members(&names),
         oldest.as_secs()
     ))

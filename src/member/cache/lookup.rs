@@ -12,7 +12,6 @@ use tokio::time::Instant;
 use super::cell::{CacheState, SlotCell};
 use super::slot::{Fresh, Need, Phase, Slot, Stored};
 use super::tuning::{BATCH_WAIT_DIVISOR, PATIENCE_PER_POD};
-use crate::member::context::Settings;
 use crate::member::index::Index;
 use crate::member::outcome::{Denial, Earlier, Outcome, Samples};
 use crate::model::failure::Failure;
@@ -31,7 +30,8 @@ pub struct Batch {
 
 pub struct Lookup<'a> {
     pub shared: &'a CacheState,
-    pub settings: Settings,
+    /// By the query's rule, or else `--max-age`.
+    pub max_age: Duration,
     pub query: &'a Query,
     pub arrived: Instant,
     /// The query's own slot, which need not exist while a batch serves it.
@@ -53,7 +53,7 @@ impl Lookup<'_> {
     }
 
     fn patience(&self, cluster_size: usize) -> Duration {
-        self.settings.member_timeout + PATIENCE_PER_POD * cluster_size as u32
+        self.shared.context.settings.member_timeout + PATIENCE_PER_POD * cluster_size as u32
     }
 
     /// The answer, if it is in memory. Either way, the right slot is kept warm.
@@ -126,12 +126,10 @@ impl Lookup<'_> {
                     slot.supersede(view.sent_at);
                     slot.stand_down()
                 }
-                Prospect::Coming if slot.fresh(self.arrived, self.settings.max_age).is_none() => {
-                    false
-                }
+                Prospect::Coming if slot.fresh(self.arrived, self.max_age).is_none() => false,
                 Prospect::Coming | Prospect::Nothing => slot.note_ask(self.arrived),
             });
-            match own.slot().fresh(self.arrived, self.settings.max_age)? {
+            match own.slot().fresh(self.arrived, self.max_age)? {
                 Fresh::Readings(stored) => Some(Some(stored.clone())),
                 Fresh::NoSeries => Some(None),
             }
@@ -151,7 +149,7 @@ impl Lookup<'_> {
         for Batch { cell, pays, cluster_size } in &self.batches {
             let (fresh, is_promising): (Option<Stored>, bool) = {
                 let mut slot = cell.slot();
-                let max_age: Duration = self.settings.max_age;
+                let max_age: Duration = self.max_age;
                 // What a namespace's slot held before the whole cluster's took over is a second copy.
                 if let Prospect::Serving(view) = &prospect
                     && !slot.is_asked(self.arrived)
@@ -206,7 +204,11 @@ impl Lookup<'_> {
                 (!view.rows.is_empty()).then_some((view, is_whole))
             });
         let best = batches.chain(own).max_by_key(|(view, is_whole)| {
-            (view.sent_at.elapsed() <= self.settings.max_stale, *is_whole, view.sent_at)
+            (
+                view.sent_at.elapsed() <= self.shared.context.settings.max_stale,
+                *is_whole,
+                view.sent_at,
+            )
         });
         let denial = self.own.as_ref().and_then(|own| denial(self.shared, self.query, &own.slot()));
         Earlier { last: best.map(|(view, _)| view), denial }
