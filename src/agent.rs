@@ -4,6 +4,7 @@ pub mod allowlist;
 pub mod protocol;
 pub mod relay;
 pub mod replicas;
+pub mod websocket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,7 +64,7 @@ impl Agent {
             }
             let client: Client = dialler(&self.server.borrow());
             let known: Vec<String> = survey(&tunnels.borrow()).0;
-            let outcome = dial(&client, ["agents", &self.name], &known).await;
+            let outcome = dial(&client, &self.name, &known).await;
             next_search = Instant::now() + jittered(SEARCH_INTERVAL, 0.5, 1.0);
             (misses, _last_client) = (misses.saturating_add(1), Some(client));
             match outcome {
@@ -96,7 +97,7 @@ impl Agent {
     fn keep(
         &self,
         replica: String,
-        socket: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + 'static,
+        socket: websocket::Socket,
         tunnels: Arc<watch::Sender<Vec<Linked>>>,
     ) {
         let since = Instant::now();

@@ -1,5 +1,6 @@
 //! The `--config` file: which members count, how values merge, and what becomes of name collisions.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +65,8 @@ struct Rule {
     merge_pods: bool,
     #[serde(default)]
     absent_is_zero: bool,
+    /// By pattern of members, for `fleet-share:`.
+    weights: Option<BTreeMap<String, u32>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -105,6 +108,7 @@ pub struct Policy<'a> {
     /// The pattern of the rule that applies.
     pub rule: Option<&'a str>,
     pub reading: ReadingRule,
+    weights: Option<&'a BTreeMap<String, u32>>,
     members: Option<&'a [String]>,
 }
 
@@ -116,6 +120,20 @@ impl Policy<'_> {
     /// Whether the member that goes by `names` may hold the metric.
     pub fn includes<'a>(self, names: impl Iterator<Item = &'a str>) -> bool {
         self.members.is_none_or(|patterns| matches_any(patterns, names))
+    }
+
+    /// Of the longest pattern that matches the member that goes by `names`, or else 1.
+    pub fn weight<'a>(self, names: impl Iterator<Item = &'a str> + Clone) -> u32 {
+        let applies = |(pattern, _): &(&String, &u32)| {
+            names.clone().any(|name| matches_pattern(pattern, name))
+        };
+        let found = self
+            .weights
+            .into_iter()
+            .flatten()
+            .filter(applies)
+            .max_by_key(|(pattern, _)| pattern.replace('*', "").len());
+        found.map_or(1, |(_, weight)| *weight)
     }
 
     /// Whether equal series in several members are taken for one thing that they all read.
@@ -219,6 +237,11 @@ impl Config {
         self.first_policy(&[name, added], Merge::Sum)
     }
 
+    /// A share follows the first rule for any of the `names` of what it divides.
+    pub fn share_policy(&self, names: &[&str]) -> Policy<'_> {
+        self.first_policy(names, Merge::Sum)
+    }
+
     /// The pattern of each rule, in order.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().flatten().map(|rule| rule.metric.as_str())
@@ -245,6 +268,7 @@ impl Config {
             rule: rule.map(|rule| rule.metric.as_str()),
             members: rule.and_then(|rule| rule.members.as_deref()),
             reading,
+            weights: rule.and_then(|rule| rule.weights.as_ref()),
         }
     }
 }

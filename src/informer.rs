@@ -99,8 +99,13 @@ impl Selection {
         Self { config: self.config.fields(selector), ..self }
     }
 
-    pub fn labelled(self, namespace: &str, selector: &str) -> Self {
-        Self { namespace: Some(namespace.to_owned()), config: self.config.labels(selector), ..self }
+    /// `None` stands for all namespaces.
+    pub fn within(self, namespace: Option<&str>) -> Self {
+        Self { namespace: namespace.map(str::to_owned), ..self }
+    }
+
+    pub fn labelled(self, selector: &str) -> Self {
+        Self { config: self.config.labels(selector), ..self }
     }
 
     pub fn in_any_of(self, versions: &'static [&'static str]) -> Self {

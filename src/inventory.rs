@@ -9,8 +9,12 @@ pub mod config_map;
 pub mod karmada;
 pub mod kubeconfig_file;
 pub mod kubeconfigs;
+pub mod labelled_secrets;
 mod listing;
 pub mod names;
+pub mod ocm;
+pub mod rancher;
+mod secret_readers;
 mod secrets;
 pub mod untrusted;
 

@@ -13,6 +13,7 @@ pub mod merge;
 mod numbers;
 pub mod request;
 mod result;
+pub mod share;
 pub mod steps;
 mod unsampled;
 pub mod warnings;

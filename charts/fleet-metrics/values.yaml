@@ -20,6 +20,11 @@ podLabels: {}
 # Of the server, for a cloud's workload identity.
 serviceAccountAnnotations: {}
 priorityClassName: ""
+# Of the server. Replaces the spread over nodes in the manifests.
+topologySpreadConstraints: []
+# For a control plane that cannot reach pod addresses, as on EKS with an overlay network. The server
+# then takes the ports 8443 and 8080 of its node.
+hostNetwork: false
 
 # More flags for the server or the agent, and files that they can name as files/NAME.
 args: []
@@ -27,11 +32,19 @@ files: {}
 
 # The values from here to `controlPlane` must be equal in a host's and its control plane's release.
 
-# Any of karmada, admiralty, cluster-api, config-map, cluster-profile and argocd.
+# Any of karmada, admiralty, cluster-api, config-map, cluster-profile, argocd, rancher, ocm and secrets.
 inventory: [karmada]
 # NAMESPACE/NAME, for the config-map inventory.
 inventoryConfigMap: ""
 argocdNamespace: argocd
+# Limits admiralty, cluster-api, cluster-profile, rancher and secrets to one namespace.
+inventoryNamespace: ""
+# For the secrets inventory, such as istio/multiCluster=true.
+inventorySecretSelector: ""
+ocm:
+  serviceAccount: fleet-metrics
+  # The URL of cluster-proxy's user server. Without it the members are dialled directly.
+  clusterProxy: ""
 acceptAgents: false
 externalMetrics: false
 metricsV1: false
@@ -50,8 +63,14 @@ host:
   caBundle: ""
 
 # Makes a certificate at the first install, and keeps it. Without one the aggregator does not
-# verify the server.
+# verify the server. `helm template` makes a new one each time, so for GitOps use one of the next two.
 generateCertificate: true
+certManager:
+  enabled: false
+# Your own Secret, with tls.crt and tls.key for fleet-metrics.NAMESPACE.svc, and its CA in base64.
+tls:
+  secretName: ""
+  caBundle: ""
 
 # Needs the Prometheus Operator.
 serviceMonitor:

@@ -5,7 +5,7 @@ kind: ClusterRole
 metadata:
   name: fleet-metrics-agents
 rules:
-  - {apiGroups: [metrics.k8s.io], resources: [agents/proxy], verbs: [create]}
+  - {apiGroups: [metrics.k8s.io], resources: [agents/proxy], verbs: [get, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -15,13 +15,13 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "fleet-m
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:karmada:agents"}
 ---
-# Replicas call each other, so that agents hear of a new one.
+# Replicas sign one Lease, so that agents hear of a new one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: fleet-metrics-replicas
 rules:
-  - {apiGroups: [metrics.k8s.io], resources: [replicas/proxy], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [fleet-metrics-replicas], verbs: [list, watch, create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -51,8 +51,12 @@ pub fn judge(autoscaler: &Autoscaler, answers: &[Result<Observed, String>]) -> J
         let observed: Option<&Observed> = answer.and_then(Result::ok);
         let pitfalls: Vec<Pitfall> = pitfalls(autoscaler, want, observed);
         // A workload at zero has no pods, and needs no warning of that.
-        let is_at_rest = |it: &Observed| workload.is_some_and(|it| it.replicas == 0) && it.origin.as_ref().is_some_and(|it| it.is_nowhere);
-        let warnings = observed.filter(|it| !is_at_rest(it)).into_iter().flat_map(|it| &it.warnings);
+        let is_at_rest = |it: &Observed| {
+            workload.is_some_and(|it| it.replicas == 0)
+                && it.origin.as_ref().is_some_and(|it| it.is_nowhere)
+        };
+        let warnings =
+            observed.filter(|it| !is_at_rest(it)).into_iter().flat_map(|it| &it.warnings);
         let mut notes: Vec<Note> = warnings.map(|it| (Severity::Flagged, it.clone())).collect();
         notes.extend(answer.and_then(Result::err).map(|cause| (Severity::Lacking, cause.clone())));
         notes.extend(

@@ -194,7 +194,7 @@ impl Want {
 
     /// Whether it is one of the metrics that only fleet-metrics has.
     pub fn is_derived(&self) -> bool {
-        [TOTAL, EXTERNAL].iter().any(|prefix| self.name.starts_with(prefix))
+        [TOTAL, EXTERNAL, "fleet-share:"].iter().any(|prefix| self.name.starts_with(prefix))
     }
 
     pub fn is_usage(&self) -> bool {

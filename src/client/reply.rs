@@ -248,7 +248,10 @@ fn status_message(reply: Reply) -> Option<String> {
     let is_protobuf: bool = reply.is_protobuf;
     let body: Vec<u8> = reply.decode_now(|body| Ok(body.to_vec())).ok()?;
     if !is_protobuf {
-        return serde_json::from_slice(&body).ok().map(|status: StatusBody| status.message);
+        // Rancher's proxy and OCM's say in one plain line why a tunnel is down.
+        let line = str::from_utf8(&body).ok().filter(|it| !it.trim().contains(['\n', '<', '{']));
+        let status: Option<StatusBody> = serde_json::from_slice(&body).ok();
+        return status.map(|it| it.message).or(line.map(|it| it.trim().to_owned()));
     }
     let (_, status) = protobuf::open_envelope(&body).ok()?;
     let (_, message) = protobuf::Fields(status).flatten().find(|(number, _)| *number == 3)?;

@@ -60,6 +60,8 @@ pub struct Controller {
     running: BTreeMap<String, Running>,
     /// The listed members that have been reached, also in an earlier time of being Ready.
     reached: HashSet<String>,
+    /// Those that are tried without being members yet, each with whether that has failed so far.
+    unproven: Vec<(Arc<Member>, bool)>,
     problems: BTreeMap<&'static str, Failure>,
     awaits_agents: bool,
 }
@@ -103,8 +105,9 @@ impl Controller {
         connect: Box<dyn Connect>,
         awaits_agents: bool,
     ) -> Self {
-        let (clusters, (running, reached, problems)) = (clusters.clone(), Default::default());
-        Self { clusters, inventories, connect, running, reached, problems, awaits_agents }
+        let (clusters, (running, reached, unproven, problems)) =
+            (clusters.clone(), Default::default());
+        Self { clusters, inventories, connect, running, reached, unproven, problems, awaits_agents }
     }
 
     pub async fn run(mut self) {
@@ -130,9 +133,18 @@ impl Controller {
                     registry.duplicates.review(&registry.members);
                 }
             };
+            let has_news = |(member, has_failed): &(Arc<Member>, bool)| {
+                member.sources.is_reached()
+                    || member.sources.failure().is_some() != *has_failed
+                    || clusters.checkpoint.was_ready(member.name()) == Some(true)
+            };
+            let proof = clusters.shared.wait_for_status(Instant::now() + DUPLICATES_REVIEW, || {
+                self.unproven.iter().any(has_news)
+            });
             tokio::select! {
                 biased;
                 () = review_duplicates => {}
+                () = proof, if !self.unproven.is_empty() => {}
                 () = changed.notified() => {}
                 () = &mut agents_due, if self.awaits_agents => self.awaits_agents = false,
             }
@@ -158,6 +170,7 @@ impl Controller {
         let reached = previous.iter().filter(|(_, it)| it.remote.member().sources.is_reached());
         self.reached.extend(reached.map(|(name, _)| name.clone()));
         self.reached.retain(|name| specs.contains_key(name));
+        self.unproven.clear();
         let config: Arc<Config> = self.clusters.config();
         for (name, (inventory, spec)) in specs {
             let mut listed = Listed {
@@ -188,7 +201,23 @@ impl Controller {
                 }
                 Presence::NotReady(unready) => Err(not_ready(unready)),
             };
+            let has_answered: bool = self.reached.contains(&name)
+                || self.clusters.checkpoint.was_ready(&name) == Some(true);
             match outcome {
+                Ok(running) if spec.is_unproven && !has_answered => {
+                    let member: &Arc<Member> = running.remote.member();
+                    let failure: Option<Failure> = member.sources.failure();
+                    registry.has_pending |= failure.is_none();
+                    self.unproven.push((member.clone(), failure.is_some()));
+                    let cause: String =
+                        failure.iter().map(|it| format!(": {}", it.summary())).collect();
+                    let reason: String = format!(
+                        "its control plane is not known to be initialized, and has never answered{cause}"
+                    );
+                    registry.stopped.push(registry.listed.len());
+                    listed.remote = Err(Stopped::NotReady(reason, None));
+                    self.running.insert(name.clone(), running);
+                }
                 Ok(running) => {
                     let (remote, names) = (&running.remote, listed.names().map(str::to_owned));
                     remote.apply_config(config.prometheus(listed.names()), names.collect());

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::site::{Side, Site, serves_separate_control_plane};
 use super::{api_services, namespaces};
+use crate::agent::replicas::{LEASE, LEASE_VERSION};
 use crate::checkpoint::config_map;
 
 /// What `enable` made, in the order in which to remove it.
@@ -16,11 +17,14 @@ pub async fn survey(site: &Site) -> anyhow::Result<Vec<(Side, Value)>> {
         !is_split || site.separate.is_some(),
         "it serves a separate control plane; pass --karmada-kubeconfig"
     );
-    // The server makes this one. It comes after the roles, so that no pod can make it again.
-    let checkpoint: Value = site.reference("v1", "ConfigMap", config_map::NAME);
-    owned.extend(
-        site.on(Side::ControlPlane).get(&checkpoint).await?.map(|it| (Side::ControlPlane, it)),
-    );
+    // The server makes these. They come after the roles, so that no pod can make them again.
+    for [version, kind, name] in
+        [["v1", "ConfigMap", config_map::NAME], [LEASE_VERSION, "Lease", LEASE]]
+    {
+        let found: Option<Value> =
+            site.on(Side::ControlPlane).get(&site.reference(version, kind, name)).await?;
+        owned.extend(found.map(|it| (Side::ControlPlane, it)));
+    }
     owned.extend(namespaces::made(site).await?);
     Ok(owned)
 }

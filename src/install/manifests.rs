@@ -11,7 +11,7 @@ macro_rules! embedded {
     };
 }
 
-const FILES: [(&str, &str); 19] = embedded![
+const FILES: [(&str, &str); 24] = embedded![
     "namespaces",
     "access",
     "checkpoint",
@@ -30,8 +30,17 @@ const FILES: [(&str, &str); 19] = embedded![
     "inventories/cluster-api-join",
     "inventories/config-map",
     "inventories/cluster-profile",
+    "inventories/cluster-profile-secrets",
     "inventories/argocd",
+    "inventories/rancher",
+    "inventories/ocm",
+    "inventories/ocm-proxy",
+    "inventories/secrets",
 ];
+
+/// The roles that `--inventory-namespace` needs in that namespace alone.
+const NAMESPACED: [&str; 5] =
+    ["cluster-api", "cluster-profile", "cluster-profile-secrets", "rancher", "secrets"];
 
 /// What can differ between installations.
 #[derive(Clone, Debug, Default)]
@@ -110,6 +119,12 @@ pub(super) fn access(site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Va
     if is_on("--cluster-api-join") {
         inventories.push("cluster-api-join");
     }
+    if inventories.contains(&"cluster-profile")
+        && flag(arguments, "clusterprofile-provider-file").is_none()
+    {
+        inventories.push("cluster-profile-secrets");
+    }
+    inventories.extend(flag(arguments, "ocm-cluster-proxy").map(|_| "ocm-proxy"));
     let mut objects: Vec<Value> = load("access", site, arguments)?;
     if let Some(namespace) = flag(arguments, "checkpoint-namespace") {
         for mut object in load("checkpoint", site, arguments)? {
@@ -121,7 +136,20 @@ pub(super) fn access(site: &Site, arguments: &[String]) -> anyhow::Result<Vec<Va
         objects.extend(load("optional/agents", site, arguments)?);
     }
     for inventory in inventories {
-        objects.extend(load(&format!("inventories/{inventory}"), site, arguments)?);
+        // Each file ends in its binding.
+        let mut own: Vec<Value> = load(&format!("inventories/{inventory}"), site, arguments)?;
+        if let (Some(namespace), Some(binding)) = (
+            flag(arguments, "inventory-namespace").filter(|_| NAMESPACED.contains(&inventory)),
+            own.last_mut(),
+        ) {
+            (binding["kind"], binding["metadata"]["namespace"]) =
+                ("RoleBinding".into(), namespace.into());
+        }
+        if let Some(account) = flag(arguments, "ocm-service-account").filter(|_| inventory == "ocm")
+        {
+            own[0]["rules"][1]["resourceNames"] = json!([account]);
+        }
+        objects.extend(own);
     }
     Ok(objects)
 }

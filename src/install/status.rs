@@ -224,14 +224,11 @@ async fn missing_rights(site: &Site, deployment: &Value) -> anyhow::Result<Vec<S
         site,
         &arguments(deployment).map(str::to_owned).collect::<Vec<String>>(),
     )?;
-    let is_own = |role: &&Value| {
-        let binds = |it: &Value| {
-            it["roleRef"]["name"] == name_of(role) && it["subjects"][0]["name"] == NAME
-        };
-        objects.iter().any(binds)
-    };
-    for role in objects.iter().filter(is_own) {
-        let namespace: &str = text_at(role, "/metadata/namespace");
+    for binding in objects.iter().filter(|it| it["subjects"][0]["name"] == NAME) {
+        let is_bound =
+            |it: &&Value| it["rules"].is_array() && binding["roleRef"]["name"] == name_of(it);
+        let Some(role) = objects.iter().find(is_bound) else { continue };
+        let namespace: &str = text_at(binding, "/metadata/namespace");
         for rule in list(&role["rules"]) {
             for (resource, verb) in list(&rule["resources"]).iter().flat_map(|resource| {
                 list(&rule["verbs"]).into_iter().map(move |verb| (resource, verb))

@@ -61,7 +61,12 @@ pub fn start(clients: &Clients) -> Inventory {
         let reduce = |object: DynamicObject| {
             AdmiraltyTarget::deserialize(&object.data["spec"]).unwrap_or_default()
         };
-        Informer::start(Selection::all(&client, API_VERSION, kind), changed.clone(), reduce)
+        let namespace: Option<&str> = clients.namespace.as_deref().filter(|_| kind == "Target");
+        Informer::start(
+            Selection::all(&client, API_VERSION, kind).within(namespace),
+            changed.clone(),
+            reduce,
+        )
     });
     let selection =
         Selection::all(&client, "v1", "Pod").with_fields("spec.schedulerName=admiralty-proxy");

@@ -65,7 +65,8 @@ pub fn start(clients: &Clients, namespace: &str) -> Inventory {
     let (changed, client, policy) =
         (Arc::new(Notify::new()), clients.control_plane.typed(), clients.exec_policy.clone());
     let selection = Selection::all(&client, "v1", "Secret")
-        .labelled(namespace, "argocd.argoproj.io/secret-type=cluster");
+        .within(Some(namespace))
+        .labelled("argocd.argoproj.io/secret-type=cluster");
     let reduce =
         |secret: DynamicObject| (secret.metadata.creation_timestamp.clone(), secret_data(secret));
     let clusters = Informer::start(selection, changed.clone(), reduce);

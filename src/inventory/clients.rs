@@ -14,4 +14,6 @@ pub struct Clients {
     /// Our own access to the control plane, lent only to a Target that says `self`.
     pub own_access: watch::Receiver<Access>,
     pub exec_policy: ExecPolicy,
+    /// The one namespace whose objects count, for the inventories that span namespaces.
+    pub namespace: Option<String>,
 }

@@ -1,11 +1,11 @@
 //! Members from `ClusterProfile` objects. A profile holds no credentials: they come from a plugin
-//! that the operator's provider file names.
+//! that the operator's provider file names, or from one that is built in.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use kube::api::DynamicObject;
 use kube::config::{Cluster, ExecConfig};
 use serde::Deserialize;
@@ -17,7 +17,8 @@ use super::listing::{
     Inventory, Listing, MemberSpec, Presence, Unready, notify_on_change, require_condition,
 };
 use super::names;
-use super::secrets::Unusable;
+use super::secret_readers::SecretReader;
+use super::secrets::{Secrets, Unusable};
 use crate::client::access::{Access, ExecPlugin};
 use crate::client::kubeconfig;
 use crate::informer::{Informer, Selection};
@@ -26,7 +27,7 @@ use crate::reload::{self, Files};
 
 const EXTENSION_PREFIX: &str = "clusterprofiles.multicluster.x-k8s.io/exec/additional-";
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct ProviderFile {
     providers: Vec<Provider>,
 }
@@ -76,9 +77,10 @@ fn reduce(profile: DynamicObject) -> Profile {
     }
 }
 
-pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Inventory> {
+pub fn start(clients: &Clients, provider_file: Option<PathBuf>) -> anyhow::Result<Inventory> {
     let providers = reload::follow("provider file", move |files| {
-        let text: Option<String> = decode_file(&files.read(&provider_file)?);
+        let Some(provider_file) = &provider_file else { return Ok(ProviderFile::default()) };
+        let text: Option<String> = decode_file(&files.read(provider_file)?);
         let parsed = serde_json::from_str::<ProviderFile>(&text.unwrap_or_default());
         // The parser's message could quote a variable's value.
         parsed.map_err(|error| {
@@ -93,17 +95,16 @@ pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Invent
     let (changed, client) = (Arc::new(Notify::new()), clients.control_plane.typed());
     notify_on_change(providers.clone(), changed.clone());
     let profiles = Informer::start(
-        Selection::all(&client, "multicluster.x-k8s.io/v1alpha1", "ClusterProfile"),
+        Selection::all(&client, "multicluster.x-k8s.io/v1alpha1", "ClusterProfile")
+            .within(clients.namespace.as_deref()),
         changed.clone(),
         reduce,
     );
-    Ok(Inventory::run("cluster-profile", client, changed, move |_| {
+    Ok(Inventory::run("cluster-profile", client, changed, move |secrets| {
         let contents = profiles.read();
         let members = contents.objects.iter().map(|((namespace, name), profile)| {
             let presence: Presence = match &profile.readiness {
-                Ok(()) => {
-                    access(profile, &providers.borrow().providers).map_err(Unusable::from).into()
-                }
+                Ok(()) => access(profile, namespace, &providers.borrow().providers, secrets).into(),
                 Err(unready) => Presence::NotReady(unready.clone()),
             };
             MemberSpec::new(&names::qualified(namespace, name), presence)
@@ -112,21 +113,46 @@ pub fn start(clients: &Clients, provider_file: PathBuf) -> anyhow::Result<Invent
     }))
 }
 
-/// Uses the first provider of the file that the profile offers.
-fn access(profile: &Profile, providers: &[Provider]) -> anyhow::Result<Access> {
-    let offered = providers.iter().find_map(|provider| {
-        Some((provider, profile.offers.iter().find(|offer| offer["name"] == provider.name)?))
+/// Uses the first provider of the file that the profile offers, or else a built-in one.
+fn access(
+    profile: &Profile,
+    namespace: &str,
+    providers: &[Provider],
+    secrets: &mut Secrets,
+) -> Result<Access, Unusable> {
+    let listed = providers.iter().find_map(|provider| {
+        Some((Some(provider), profile.offers.iter().find(|offer| offer["name"] == provider.name)?))
     });
-    let (provider, offer) =
-        offered.context("none of its access providers is in --clusterprofile-provider-file")?;
+    let by_name = |offer: &Value| SecretReader::named(offer["name"].as_str()?);
+    let (provider, offer): (Option<&Provider>, &Value) = listed
+        .or_else(|| Some((None, profile.offers.iter().find(|offer| by_name(offer).is_some())?)))
+        .context("none of its access providers is built in or in --clusterprofile-provider-file")?;
     let cluster =
         Cluster::deserialize(&offer["cluster"]).ok().context("its access provider is malformed")?;
-    ensure!(
-        cluster.certificate_authority.as_deref().is_none_or(str::is_empty),
-        "certificate-authority is refused, because it names a file"
-    );
-    let access: Access = kubeconfig::server_access(&cluster, &mut Files::default())?;
-    let mut plugin: ExecPlugin = kubeconfig::exec_plugin(&provider.exec_config, &cluster, &access)?;
+    if cluster.certificate_authority.as_ref().is_some_and(|path| !path.is_empty()) {
+        return Err(anyhow!("certificate-authority is refused, because it names a file").into());
+    }
+    let server: Access = kubeconfig::server_access(&cluster, &mut Files::default())?;
+    let reader: Option<SecretReader> = match provider {
+        None => by_name(offer),
+        // An image that has the plugin itself runs that.
+        Some(it) => it
+            .exec_config
+            .command
+            .as_deref()
+            .filter(|path| !Path::new(path).exists())
+            .and_then(SecretReader::named),
+    };
+    let Some(reader) = reader else {
+        return Ok(with_plugin(server, &cluster, provider.context("it has no provider")?)?);
+    };
+    let mut extensions = cluster.extensions.iter().flatten();
+    let settings = extensions.find(|it| it.name == "client.authentication.k8s.io/exec");
+    reader.read(server, settings.map_or(&Value::Null, |it| &it.extension), namespace, secrets)
+}
+
+fn with_plugin(access: Access, cluster: &Cluster, provider: &Provider) -> anyhow::Result<Access> {
+    let mut plugin: ExecPlugin = kubeconfig::exec_plugin(&provider.exec_config, cluster, &access)?;
     let extension = |name: &str| {
         let mut extensions = cluster.extensions.iter().flatten();
         extensions

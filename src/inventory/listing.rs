@@ -26,6 +26,8 @@ pub struct MemberSpec {
     pub context: Option<String>,
     /// Whether it is Ready without anyone having reached it from here, as in Karmada's Pull mode.
     pub may_lack_route: bool,
+    /// Whether it may still be under construction, and so counts as Ready only once it has answered.
+    pub is_unproven: bool,
 }
 
 impl MemberSpec {
@@ -38,6 +40,7 @@ impl MemberSpec {
             virtual_node: None,
             context: None,
             may_lack_route: false,
+            is_unproven: false,
         }
     }
 }

@@ -12,6 +12,9 @@ pub const CLUSTER_KEY: &str = "fleet-metrics/cluster";
 /// The selector key that limits a total to one container of each pod.
 pub const CONTAINER_KEY: &str = "fleet-metrics/container";
 
+/// The selector key that names the member whose share of a value is wanted.
+pub const FOR_KEY: &str = "fleet-metrics/for";
+
 /// Requirements that must all hold. They are kept sorted, so that selectors which differ only
 /// in order or spelling are equal and share a cache entry.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -79,6 +82,10 @@ impl Selector {
         self.requirements.iter().map(weigh).sum()
     }
 
+    pub fn and(&self, other: &Self) -> Self {
+        Self::new([&self.requirements[..], &other.requirements].concat())
+    }
+
     /// Each key with what it has to satisfy.
     pub fn tests(&self) -> impl Iterator<Item = (&str, &Test)> {
         self.requirements.iter().map(|requirement| (requirement.key.as_str(), &requirement.test))
@@ -121,12 +128,12 @@ impl Selector {
         ClusterFilter(self.take(CLUSTER_KEY))
     }
 
-    /// Takes out the name that [`CONTAINER_KEY`] has to equal.
-    pub fn take_container(&mut self) -> Result<Option<String>, SelectorError> {
-        match &mut self.take(CONTAINER_KEY)[..] {
+    /// Takes out the one name that `key` has to equal.
+    pub fn take_name(&mut self, key: &str) -> Result<Option<String>, SelectorError> {
+        match &mut self.take(key)[..] {
             [] => Ok(None),
             [Test::In(names)] if names.len() == 1 => Ok(names.pop()),
-            _ => Err(unexpected(Some(CONTAINER_KEY), "it to equal one container's name")),
+            _ => Err(unexpected(Some(key), "it to equal one name")),
         }
     }
 

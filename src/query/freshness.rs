@@ -17,7 +17,8 @@ pub fn warning(
 ) -> Option<String> {
     // A member that fails has a warning of its own.
     let sound = members.iter().filter(|(_, result)| result.is_sound());
-    let ages = sound.filter_map(|(name, result)| Some((&**name, age(&result.view()?.samples, now))));
+    let ages =
+        sound.filter_map(|(name, result)| Some((&**name, age(&result.view()?.samples, now))));
     // The source and the cache may each add that much.
     let (names, ages): (Vec<&str>, Vec<Duration>) =
         ages.filter(|(_, age)| *age > 2 * max_age).unzip();

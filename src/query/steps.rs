@@ -49,9 +49,10 @@ pub struct Step {
     pub members: Vec<MemberRow>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
+    #[default]
     Fresh,
     Stale,
     Absent,
@@ -59,7 +60,7 @@ pub enum Verdict {
     Missing,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MemberRow {
     pub name: String,

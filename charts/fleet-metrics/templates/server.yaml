@@ -7,6 +7,10 @@
 {{- if has $part (list "all" "control-plane") }}
   {{- $paths = concat $paths (list "access" "checkpoint") }}
   {{- range .Values.inventory }}{{ $paths = append $paths (print "inventories/" .) }}{{ end }}
+  {{- if and (has "cluster-profile" .Values.inventory) (not (contains "--clusterprofile-provider-file" (join " " .Values.args))) }}
+    {{- $paths = append $paths "inventories/cluster-profile-secrets" }}
+  {{- end }}
+  {{- if and (has "ocm" .Values.inventory) .Values.ocm.clusterProxy }}{{ $paths = append $paths "inventories/ocm-proxy" }}{{ end }}
   {{- if has "--cluster-api-join" .Values.args }}{{ $paths = append $paths "inventories/cluster-api-join" }}{{ end }}
   {{- if .Values.acceptAgents }}{{ $paths = append $paths "optional/agents" }}{{ end }}
   {{- if not $hasPods }}{{ $paths = append $paths "optional/separate-control-plane" }}{{ end }}
@@ -33,10 +37,26 @@
   {{- $args = append $args (print "--inventory-config-map=" (required "inventoryConfigMap is needed" .Values.inventoryConfigMap)) }}
 {{- end }}
 {{- if has "argocd" .Values.inventory }}{{ $args = append $args (print "--argocd-namespace=" .Values.argocdNamespace) }}{{ end }}
+{{- with .Values.inventoryNamespace }}{{ $args = append $args (print "--inventory-namespace=" .) }}{{ end }}
+{{- if has "secrets" .Values.inventory }}
+  {{- $args = append $args (print "--inventory-secret-selector=" (required "inventorySecretSelector is needed" .Values.inventorySecretSelector)) }}
+{{- end }}
+{{- if has "ocm" .Values.inventory }}
+  {{- $args = append $args (print "--ocm-service-account=" .Values.ocm.serviceAccount) }}
+  {{- with .Values.ocm.clusterProxy }}{{ $args = append $args (print "--ocm-cluster-proxy=" .) }}{{ end }}
+{{- end }}
+{{- $namespaced := list "cluster-api" "cluster-profile" "cluster-profile-secrets" "rancher" "secrets" }}
 {{- $homes := dict "fleet-metrics" $namespace "argocd" .Values.argocdNamespace "config-map-namespace" (first (splitList "/" .Values.inventoryConfigMap)) }}
 
 {{- $tls := dict }}
-{{- if and $hasPods .Values.generateCertificate }}
+{{- $hasCertManager := and $hasPods .Values.certManager.enabled }}
+{{- if and $hasPods .Values.tls.secretName }}
+  {{- if $hasCertManager }}{{ fail "set either certManager.enabled or tls.secretName" }}{{ end }}
+  {{- $tls = dict "ca.crt" (ternary "" .Values.tls.caBundle (eq $part "host")) }}
+  {{- if eq $part "all" }}{{ $_ := required "tls.caBundle is needed with tls.secretName" .Values.tls.caBundle }}{{ end }}
+{{- else if $hasCertManager }}
+  {{- $paths = append $paths "optional/cert-manager" }}
+{{- else if and $hasPods .Values.generateCertificate }}
   {{- $tls = (lookup "v1" "Secret" $namespace "fleet-metrics-tls").data }}
   {{- if not $tls }}
     {{- $ca := genCA "fleet-metrics-ca" 3650 }}
@@ -79,7 +99,14 @@ spec:
     {{- $container := first $pod.containers }}
     {{- $_ := set $object.spec "replicas" (int $.Values.replicas) }}
     {{- $_ = set $container "args" (concat (without $container.args "--inventory=karmada" "--checkpoint-namespace=fleet-metrics") $args $.Values.args) }}
-    {{- $_ = set (first $pod.volumes).secret "optional" (empty $tls) }}
+    {{- $_ = set (first $pod.volumes).secret "optional" (and (empty $tls) (not $hasCertManager)) }}
+    {{- with $.Values.tls.secretName }}{{ $_ = set (first $pod.volumes).secret "secretName" . }}{{ end }}
+    {{- with $.Values.topologySpreadConstraints }}{{ $_ = set $pod "topologySpreadConstraints" . }}{{ end }}
+    {{- if $.Values.hostNetwork }}
+      {{- $_ = set (set $pod "hostNetwork" true) "dnsPolicy" "ClusterFirstWithHostNet" }}
+      {{- /* A node has room for one pod, so an update must not need a spare node. */}}
+      {{- $_ = set $object.spec.strategy "rollingUpdate" (dict "maxUnavailable" 1 "maxSurge" 0) }}
+    {{- end }}
     {{- if eq $part "host" }}
       {{- $_ = set $pod "automountServiceAccountToken" false }}
       {{- if not $.Values.serviceAccountAnnotations }}{{ $_ = set $pod "serviceAccountName" "default" }}{{ end }}
@@ -89,6 +116,16 @@ spec:
   {{- else if eq $object.kind "APIService" }}
     {{- $_ := set $object.spec.service "namespace" $namespace }}
     {{- if $caBundle }}{{ $_ = set (unset $object.spec "insecureSkipTLSVerify") "caBundle" $caBundle }}{{ end }}
+    {{- if $hasCertManager }}
+      {{- $_ = unset $object.spec "insecureSkipTLSVerify" }}
+      {{- $_ = set $object.metadata "annotations" (dict "cert-manager.io/inject-ca-from" (print $namespace "/fleet-metrics-tls")) }}
+    {{- end }}
+  {{- else if $object.spec | default dict | dig "dnsNames" false }}
+    {{- $_ := set $object.spec "dnsNames" (list (printf "fleet-metrics.%s.svc" $namespace)) }}
+  {{- else if and (eq $object.kind "ClusterRoleBinding") $.Values.inventoryNamespace (has (trimPrefix "inventories/" $path) $namespaced) }}
+    {{- $_ := set (set $object "kind" "RoleBinding").metadata "namespace" $.Values.inventoryNamespace }}
+  {{- else if and (eq $object.kind "ClusterRole") (eq $path "inventories/ocm") }}
+    {{- $_ := set (last $object.rules) "resourceNames" (list $.Values.ocm.serviceAccount) }}
   {{- else if and (eq $object.kind "Service") (not $hasPods) }}
     {{- $_ := set $object.spec "externalName" (printf "fleet-metrics.%s.svc.%s" $namespace $.Values.host.clusterDomain) }}
   {{- end }}

@@ -18,8 +18,8 @@ use crate::inventory::kubeconfigs;
 use crate::model::duration::parse_duration;
 use crate::model::labels::is_dns_subdomain;
 use crate::reload::Files;
-use crate::server::startup::flags::parse_namespace;
-use crate::server::startup::inventories::InventoryKind;
+
+use crate::server::startup::inventories::{InventoryKind, parse_namespace};
 use crate::switch::Switch;
 use crate::terminal::{say, say_safely};
 

@@ -1,19 +1,21 @@
-//! Takes the connections of agents, and the calls of other replicas.
+//! Takes the connections of agents, and the calls by which older replicas make themselves known.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use http::{Request, Response, StatusCode, header};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::time::{sleep, timeout};
 
 use super::asking::Handled;
 use crate::agent::protocol::{
-    LONGEST_TUNNEL, PROTOCOL, REPLICAS_HEADER, REPLICAS_PATH, is_replica_name, replicas_in,
+    LONGEST_TUNNEL, PROTOCOL, REPLICAS_HEADER, REPLICAS_PATH, WEBSOCKET, is_replica_name,
+    replicas_in,
 };
 use crate::agent::replicas::Replicas;
+use crate::agent::websocket::{self, Socket};
 use crate::client::tunnel::Tunnel;
 use crate::model::failure::Failure;
 use crate::pacing::jittered;
@@ -34,24 +36,41 @@ struct Claim {
     name: String,
     /// What the guard has authorized.
     target: Target,
+    is_websocket: bool,
 }
 
 pub async fn serve(app: &Arc<App>, call: &Call, target: &Target) -> Handled {
     let replicas: &Arc<Replicas> = app.replicas.as_ref().ok_or_else(|| {
         ApiError::new(StatusCode::NOT_FOUND, "this server was started without --accept-agents")
     })?;
-    let is_upgrade: bool = call.info.verb == "create"
-        && target.namespace.is_empty()
-        && call.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == PROTOCOL);
+    let has = |name: HeaderName, value: &str| {
+        call.headers
+            .get(name)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(value.as_bytes()))
+    };
+    let websocket_key: Option<&HeaderValue> =
+        call.headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| {
+            call.info.verb == "get"
+                && target.resource == "agents"
+                && has(header::UPGRADE, WEBSOCKET)
+                && has(header::SEC_WEBSOCKET_PROTOCOL, PROTOCOL)
+        });
+    let is_websocket: bool = websocket_key.is_some();
+    let is_upgrade: bool = target.namespace.is_empty()
+        && (is_websocket || call.info.verb == "create" && has(header::UPGRADE, PROTOCOL));
     let upgrade: OnUpgrade = call.upgrade.clone().filter(|_| is_upgrade).ok_or_else(|| {
-        ApiError::bad_request(format!("expected a POST that upgrades to {PROTOCOL}"))
+        ApiError::bad_request(format!(
+            "expected a WebSocket with the subprotocol {PROTOCOL}, or a POST that upgrades to it"
+        ))
     })?;
     if app.draining.is_cancelled() {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting down"));
     }
     if target.resource == "agents" {
         let (app, user, name) = (app.clone(), call.user.clone(), target.name.clone());
-        Claim { app, user, name, target: target.clone() }.accept(call, replicas, upgrade).await?;
+        Claim { app, user, name, target: target.clone(), is_websocket }
+            .accept(call, replicas, upgrade)
+            .await?;
     } else if is_replica_name(&target.name) {
         replicas.meet(&target.name);
         // The aggregator passes on no other success, and the connection then closes.
@@ -62,8 +81,14 @@ pub async fn serve(app: &Arc<App>, call: &Call, target: &Target) -> Handled {
     let response = Response::builder()
         .status(StatusCode::SWITCHING_PROTOCOLS)
         .header(header::CONNECTION, "Upgrade")
-        .header(header::UPGRADE, PROTOCOL)
         .header(REPLICAS_HEADER, &replicas.own_name);
+    let response = match websocket_key {
+        None => response.header(header::UPGRADE, PROTOCOL),
+        Some(key) => response
+            .header(header::UPGRADE, WEBSOCKET)
+            .header(header::SEC_WEBSOCKET_PROTOCOL, PROTOCOL)
+            .header(header::SEC_WEBSOCKET_ACCEPT, websocket::accept_key(key.as_bytes())),
+    };
     Ok(response.body(Body::empty()).unwrap_or_default())
 }
 
@@ -140,7 +165,10 @@ impl Claim {
         upgrade: OnUpgrade,
     ) -> Result<String, Failure> {
         let upgraded = upgrade.await.map_err(|error| Failure::unreachable(&error))?;
-        let (tunnel, connection) = Tunnel::open(TokioIo::new(upgraded)).await?;
+        let socket: Socket = Box::new(TokioIo::new(upgraded));
+        let (tunnel, connection) =
+            Tunnel::open(if self.is_websocket { websocket::as_server(socket) } else { socket })
+                .await?;
         let Some(_attachment) = self.app.fleet.clusters.agents.attach(member, tunnel.clone())
         else {
             return Ok("the member has too many agents".to_owned());
@@ -156,7 +184,8 @@ impl Claim {
     async fn until_revoked(&self, member: &str) -> String {
         loop {
             sleep(jittered(REVIEW_INTERVAL, 0.6, 1.0)).await;
-            let may_connect = self.app.access.authorize(&self.user, "create", &self.target).await;
+            let verb: &str = if self.is_websocket { "get" } else { "create" };
+            let may_connect = self.app.access.authorize(&self.user, verb, &self.target).await;
             match may_connect.and(self.check().await) {
                 Ok(current) if current == member => {}
                 Ok(_) => return "its name now means another member".to_owned(),

@@ -1,11 +1,11 @@
-//! The metrics that we derive from others: `fleet-total:NAME` and `external:NAME`. Whoever asks for
-//! one must also be allowed to read what it is made from.
+//! The metrics that we derive from others: `fleet-total:NAME`, `fleet-share:NAME` and `external:NAME`.
+//! Whoever asks for one must also be allowed to read what it is made from.
 
 use std::sync::Arc;
 
 use super::asking::refusal;
 use crate::model::query::{Api, Kind, Pick, Query, Series};
-use crate::model::selector::{CONTAINER_KEY, Selector};
+use crate::model::selector::{CONTAINER_KEY, ClusterFilter, FOR_KEY, Selector};
 use crate::model::text::is_path_segment;
 use crate::model::value::{CustomValue, ExternalValue, Reading, ValueContext};
 use crate::query::catalog;
@@ -15,6 +15,7 @@ use crate::query::merge::measure::Total;
 use crate::query::merge::split::Split;
 use crate::query::request::Answer;
 use crate::query::request::FleetQuery;
+use crate::query::share::{SHARE_PREFIX, Share};
 use crate::server::app::App;
 use crate::server::call::Call;
 use crate::server::request::Target;
@@ -35,14 +36,21 @@ pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Custo
     let (total, external) =
         (metric.strip_prefix(TOTAL_PREFIX), metric.strip_prefix(EXTERNAL_PREFIX));
     let is_of_pods: bool = asked.query.kind() == Some(Kind::Pod);
+    let shared: Option<&str> = metric.strip_prefix(SHARE_PREFIX);
+    if let Some(name) = shared.filter(|_| is_of_pods && !matches!(pick, Pick::Named(_))) {
+        return Box::pin(deriving()?.split_share(name)).await.map(Some);
+    }
     let (metric, Answer { value: reading, warnings }) = match (total, external) {
+        _ if shared.is_some() && resource == "namespaces" => {
+            (metric.clone(), Box::pin(deriving()?.share(shared.unwrap_or_default())).await?.1)
+        }
         (Some(name), _) if resource == "namespaces" => {
             (metric.clone(), Box::pin(deriving()?.total(name)).await?)
         }
         (_, Some(name)) if resource == "namespaces" => {
             (external_name(name), Box::pin(deriving()?.external_sum(name)).await?)
         }
-        (None, None) => return Ok(None),
+        (None, None) if shared.is_none() => return Ok(None),
         _ if is_of_pods && matches!(pick, Pick::Named(_)) => {
             return Err(ApiError::bad_request(
                 "this metric is divided among pods, so ask for pods/*",
@@ -66,14 +74,20 @@ pub async fn custom(app: &App, call: &Call, asked: &FleetQuery) -> Derived<Custo
 /// `None` if the external metric is the members' own.
 pub async fn external(app: &App, call: &Call, asked: &FleetQuery) -> Derived<ExternalValue> {
     let Series::External { metric } = &asked.query.series else { return Ok(None) };
-    let Some(name) = metric.strip_prefix(TOTAL_PREFIX) else { return Ok(None) };
+    let shared: Option<&str> = metric.strip_prefix(SHARE_PREFIX);
+    let total: Option<&str> = shared.unwrap_or(metric).strip_prefix(TOTAL_PREFIX);
+    let Some(name) = total.or(shared) else { return Ok(None) };
     let selector: Selector = match &asked.query.pick {
         Pick::Matching(selector) => selector.clone(),
         _ => Selector::default(),
     };
     let deriving = Deriving::new(app, call, asked, selector)?;
-    let Answer { value: reading, warnings } =
-        Box::pin(deriving.total(&catalog::spell_pod_metric(&app.fleet.clusters, name))).await?;
+    let spelt = || catalog::spell_pod_metric(&app.fleet.clusters, name);
+    let Answer { value: reading, warnings } = match (shared, total) {
+        (None, _) => Box::pin(deriving.total(&spelt())).await?,
+        (_, None) => Box::pin(deriving.share(name)).await?.1,
+        _ => Box::pin(deriving.share(&format!("{TOTAL_PREFIX}{}", spelt()))).await?.1,
+    };
     let value = ExternalValue { metric: metric.clone(), labels: Default::default(), reading };
     Ok(Some(Answer { value: vec![value], warnings }))
 }
@@ -131,6 +145,53 @@ impl<'a> Deriving<'a> {
         self.app.fleet.total(&pods, &total).await.map_err(|error| refusal(error, "the total"))
     }
 
+    /// `name` is that of a total or of an external metric. Returns the member's name too.
+    async fn share(mut self, name: &str) -> Result<(String, Answer<Reading>), ApiError> {
+        let member = self
+            .selector
+            .take_name(FOR_KEY)
+            .map_err(|cause| ApiError::bad_request(format!("invalid selector: {cause}")))?;
+        let member: String = member.ok_or_else(|| {
+            ApiError::bad_request(format!("a share needs {FOR_KEY}=MEMBER in its selector"))
+        })?;
+        let (asked, clusters) = (self.asked, &self.app.fleet.clusters);
+        let (total, external) =
+            (name.strip_prefix(TOTAL_PREFIX), name.strip_prefix(EXTERNAL_PREFIX).unwrap_or(name));
+        let mut whole: Answer<Reading> = match total {
+            Some(total) => self.total(total).await?,
+            None => self.external_sum(external).await?,
+        };
+        let (config, full_name) = (clusters.config(), format!("{SHARE_PREFIX}{name}"));
+        let policy = config.share_policy(&[&full_name, name, total.unwrap_or(external)]);
+        let share: Share = Share::of(&clusters.registry.load(), policy, asked, &member)
+            .ok_or_else(|| {
+                ApiError::bad_request(format!(
+                    "{FOR_KEY}: there is no member {member:?}; `fleet-metrics clusters` lists them"
+                ))
+            })?;
+        whole.value = share.apply(whole.value, &mut whole.warnings, asked);
+        Ok((share.member, whole))
+    }
+
+    /// Divides a member's share among its own pods.
+    async fn split_share(mut self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
+        let (fleet, asked, namespace) = (&self.app.fleet, self.asked, self.namespace);
+        if let (true, Pick::Matching(pods)) = (name.starts_with(TOTAL_PREFIX), &asked.query.pick)
+            && self.selector.tests().all(|(key, _)| key.starts_with("fleet-metrics/"))
+        {
+            self.selector = self.selector.and(pods);
+        }
+        let (member, share) = self.share(name).await?;
+        let own = FleetQuery { clusters: ClusterFilter::only([&*member]), ..asked.clone() };
+        let answer = fleet
+            .split(std::future::ready(Ok(share)), &own)
+            .await
+            .map_err(|error| refusal(error, "the share"))?;
+        Ok(answer.map(|Split { pods, each }| {
+            values_of(["Pod", namespace, &format!("{SHARE_PREFIX}{name}")], pods, each)
+        }))
+    }
+
     async fn split_total(mut self, name: &str) -> Result<Answer<Vec<CustomValue>>, ApiError> {
         let (mut pods, total) = self.total_query(name, true).await?;
         // Without a selector of its own, it is the total of the pods among which it is divided.
@@ -149,7 +210,7 @@ impl<'a> Deriving<'a> {
         name: &str,
         is_split: bool,
     ) -> Result<(FleetQuery, Total), ApiError> {
-        let container = self.selector.take_container();
+        let container = self.selector.take_name(CONTAINER_KEY);
         let container = container
             .map_err(|cause| ApiError::bad_request(format!("invalid selector: {cause}")))?;
         let total = Total { measure: Measure::named(name), container, is_split };

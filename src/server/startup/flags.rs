@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::inventories::InventoryFlags;
+use super::inventories::{InventoryFlags, parse_namespace};
 use crate::logging::LoggingFlags;
 use crate::member::context::Settings;
 use crate::model::duration::parse_duration;
-use crate::model::labels::is_dns_subdomain;
 use crate::server::auth::trust::{ProxyNames, TrustSettings};
 use crate::source::scrape::{CurrentConfig, ScrapeSettings};
 use crate::switch::Switch;
@@ -258,9 +257,4 @@ fn parse_rate(text: &str) -> Result<f64, String> {
         .ok()
         .filter(|rate: &f64| rate.is_finite())
         .ok_or_else(|| "expected a number".to_owned())
-}
-
-pub fn parse_namespace(text: &str) -> Result<String, &'static str> {
-    let is_valid: bool = is_dns_subdomain(text) && text.len() <= 63 && !text.contains('.');
-    is_valid.then(|| text.to_owned()).ok_or("not a valid namespace")
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
+use http::Uri;
 use tokio::sync::watch;
 
 use crate::client::Client;
@@ -13,8 +14,10 @@ use crate::inventory::kubeconfigs::follow_kubeconfig;
 use crate::inventory::untrusted::ExecPolicy;
 use crate::inventory::{
     Clients, Inventory, admiralty, argocd, cluster_api, cluster_profile, config_map, karmada,
+    labelled_secrets, ocm, rancher,
 };
 use crate::model::labels::is_dns_subdomain;
+use crate::model::selector::Selector;
 use crate::reload::Files;
 use crate::source::api::bypass::MetricsServer;
 use crate::switch::Switch;
@@ -27,6 +30,9 @@ pub enum InventoryKind {
     ConfigMap,
     ClusterProfile,
     Argocd,
+    Rancher,
+    Ocm,
+    Secrets,
     /// Only --member-kubeconfig
     None,
 }
@@ -37,13 +43,25 @@ pub struct InventoryFlags {
     /// Where the control plane lists the fleet [default: karmada]
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     pub inventory: Vec<InventoryKind>,
+    /// Only this namespace's objects count, for admiralty, cluster-api, cluster-profile, rancher and secrets [default: all]
+    #[arg(long, value_name = "NS", value_parser = parse_namespace)]
+    inventory_namespace: Option<String>,
+    /// The label selector of the secrets inventory
+    #[arg(long, value_name = "SELECTOR", value_parser = parse_selector)]
+    inventory_secret_selector: Option<String>,
+    /// The ManagedServiceAccount whose token reads each member of the ocm inventory
+    #[arg(long, value_name = "NAME", default_value = "fleet-metrics", value_parser = parse_name)]
+    ocm_service_account: String,
+    /// Reach those members through cluster-proxy's user server at this URL [default: directly]
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    ocm_cluster_proxy: Option<Uri>,
     /// The ConfigMap of the config-map inventory
     #[arg(long, value_name = "NS/NAME", value_parser = parse_key)]
     pub inventory_config_map: Option<Key>,
     /// The namespace of Argo CD's cluster Secrets
     #[arg(long, value_name = "NS", default_value = "argocd")]
     pub argocd_namespace: String,
-    /// The credential plugins of the cluster-profile inventory; reread when it changes
+    /// More credential plugins for the cluster-profile inventory; reread when it changes
     #[arg(long, value_name = "FILE")]
     clusterprofile_provider_file: Option<PathBuf>,
     /// Cluster API's management cluster [default: --kubeconfig]
@@ -74,6 +92,31 @@ pub fn parse_key(text: &str) -> Result<Key, String> {
         .ok_or_else(|| "expected NAMESPACE/NAME".to_owned())
 }
 
+pub fn parse_namespace(text: &str) -> Result<String, &'static str> {
+    let is_valid: bool = is_dns_subdomain(text) && text.len() <= 63 && !text.contains('.');
+    is_valid.then(|| text.to_owned()).ok_or("not a valid namespace")
+}
+
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    is_dns_subdomain(text).then(|| text.to_owned()).ok_or("not a valid name")
+}
+
+fn parse_selector(text: &str) -> Result<String, String> {
+    match text.parse::<Selector>().map_err(|cause| cause.to_string())? {
+        all if all.is_empty() => {
+            Err("an empty selector would take every Secret for a kubeconfig".to_owned())
+        }
+        selector => Ok(selector.to_string()),
+    }
+}
+
+fn parse_url(text: &str) -> Result<Uri, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|url: &Uri| url.scheme_str() == Some("https"))
+        .ok_or("expected a URL that begins with https://")
+}
+
 impl InventoryFlags {
     /// Each chosen kind once, in the order given.
     pub fn kinds(&self) -> anyhow::Result<Vec<InventoryKind>> {
@@ -98,7 +141,21 @@ impl InventoryFlags {
                 "cluster-profile",
                 "clusterprofile-provider-file",
                 self.clusterprofile_provider_file.is_some(),
+                false,
+            ),
+            (
+                InventoryKind::Secrets,
+                "secrets",
+                "inventory-secret-selector",
+                self.inventory_secret_selector.is_some(),
                 true,
+            ),
+            (
+                InventoryKind::Ocm,
+                "ocm",
+                "ocm-cluster-proxy",
+                self.ocm_cluster_proxy.is_some(),
+                false,
             ),
             (
                 InventoryKind::ClusterApi,
@@ -121,6 +178,14 @@ impl InventoryFlags {
                 "the {name} inventory needs --{flag}"
             );
         }
+        use InventoryKind::{Admiralty, ClusterApi, ClusterProfile, Rancher, Secrets};
+        let spans_namespaces = |kind: &InventoryKind| {
+            [Admiralty, ClusterApi, ClusterProfile, Rancher, Secrets].contains(kind)
+        };
+        ensure!(
+            self.inventory_namespace.is_none() || kinds.iter().any(spans_namespaces),
+            "--inventory-namespace needs admiralty, cluster-api, cluster-profile, rancher or secrets in --inventory"
+        );
         Ok(kinds)
     }
 
@@ -139,6 +204,7 @@ impl InventoryFlags {
             management,
             own_access: own_access.clone(),
             exec_policy: self.exec_policy.clone(),
+            namespace: self.inventory_namespace.clone(),
         };
         let mut inventories: Vec<Inventory> = Vec::new();
         for kind in self.kinds()? {
@@ -150,11 +216,20 @@ impl InventoryFlags {
                     &clients,
                     &self.inventory_config_map.clone().unwrap_or_default(),
                 ),
-                InventoryKind::ClusterProfile => cluster_profile::start(
-                    &clients,
-                    self.clusterprofile_provider_file.clone().unwrap_or_default(),
-                )?,
+                InventoryKind::ClusterProfile => {
+                    cluster_profile::start(&clients, self.clusterprofile_provider_file.clone())?
+                }
                 InventoryKind::Argocd => argocd::start(&clients, &self.argocd_namespace),
+                InventoryKind::Rancher => rancher::start(&clients),
+                InventoryKind::Ocm => ocm::start(
+                    &clients,
+                    self.ocm_service_account.clone(),
+                    self.ocm_cluster_proxy.clone(),
+                ),
+                InventoryKind::Secrets => labelled_secrets::start(
+                    &clients,
+                    self.inventory_secret_selector.as_deref().unwrap_or_default(),
+                ),
                 InventoryKind::None => continue,
             };
             if kind == InventoryKind::ClusterApi && self.cluster_api_join {

@@ -16,7 +16,6 @@ use tokio_util::sync::CancellationToken;
 use super::flags::ServeFlags;
 use crate::agent::replicas::Replicas;
 use crate::checkpoint::config_map::ConfigMapStorage;
-use crate::client::access::Access;
 use crate::client::tls::certified_key;
 use crate::cluster::checkpointer::Checkpointer;
 use crate::cluster::controller::{Clusters, ConfigProblem, Controller};
@@ -196,12 +195,13 @@ impl Server {
     }
 
     /// Where agents are accepted, makes this replica known to the others while it is ready.
-    pub fn call_other_replicas(&self, control_plane: watch::Receiver<Access>) {
+    pub fn announce_replica(&self, control_plane: kube::Client, namespace: String) {
         let (Some(replicas), fleet) = (self.replicas.clone(), self.fleet.clone()) else { return };
-        tokio::spawn(self.draining.clone().run_until_cancelled_owned(async move {
+        let draining: CancellationToken = self.draining.clone();
+        tokio::spawn(async move {
             fleet.clusters.until_ready().await;
-            replicas.call_others(control_plane).await;
-        }));
+            replicas.announce(control_plane, &namespace, draining).await;
+        });
     }
 
     /// At a signal it goes unready, serves on for the delay, and then finishes what is in flight.

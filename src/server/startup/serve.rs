@@ -84,7 +84,7 @@ async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<S
         flags.serving.permit_port_sharing,
     )?;
     let server = Server::start(flags, socket, fleet, access, certificate)?;
-    server.call_other_replicas(own_access);
+    server.announce_replica(control_plane.typed(), flags.checkpoint_namespace.clone());
     Ok(server)
 }
 

@@ -1,0 +1,18 @@
+# With --inventory-namespace, a RoleBinding in that namespace is enough.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: fleet-metrics-secrets
+rules:
+  # RBAC cannot match a label.
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: fleet-metrics-secrets
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "fleet-metrics-secrets"}
+subjects:
+  - kind: ServiceAccount
+    name: fleet-metrics
+    namespace: fleet-metrics
