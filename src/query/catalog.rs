@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::share::SHARE_PREFIX;
+
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -103,6 +105,12 @@ fn unused_rules(config: &Config, metrics: &[Metric]) -> Vec<UnusedRule> {
     let mut used: BTreeSet<&str> = metrics.iter().filter_map(|it| it.rule.as_deref()).collect();
     used.extend(
         totals.iter().filter_map(|it| config.total_policy(&it.metric(), &it.series()).rule),
+    );
+    let external =
+        metrics.iter().filter(|metric| metric.resource.is_none()).map(|it| it.name.clone());
+    let shared = totals.iter().map(Measure::metric).chain(external);
+    used.extend(
+        shared.filter_map(|name| config.share_policy(&[&format!("{SHARE_PREFIX}{name}")]).rule),
     );
     // Of two rules with one pattern, only the first is used.
     let unused = config.rules().filter(|pattern| !used.remove(pattern));

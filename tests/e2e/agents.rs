@@ -12,6 +12,7 @@ use crate::aggregator::{autoscale, average, real_member, scales_to};
 use crate::harness::agent::AgentProcess;
 use crate::harness::balancer::Balancer;
 use crate::harness::cluster::{Cluster, real_cluster_turn};
+use crate::harness::gateway::Gateway;
 use crate::harness::http::Caller;
 use crate::harness::process::{BINARY, Folder, fleet_metrics, run};
 use crate::harness::server::{KARMADA_APIS, Server};
@@ -338,4 +339,25 @@ async fn a_tunnel_outlasts_reviews_that_fail() {
         pause(1_000).await;
         assert_eq!((&*server.brief(WEB_HITS).await, agent.connections()), ("web=60", 1));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_agent_passes_a_gateway_that_upgrades_only_to_websocket() {
+    let (mut world, folder) = (shop("far", 60), Folder::default());
+    (0..3_000).for_each(|pod| world.put_pod("big", &format!("p{pod}"), Workload::new(&[], 1, 1)));
+    let (member, nowhere) = (
+        simulate("far", world),
+        Access { server: "https://127.0.0.1:1".to_owned(), ..Access::default() },
+    );
+    folder.write("members", kubeconfig::render([("far", &nowhere)]));
+    let server = Server::standalone_in(folder, FLAGS).await;
+    let gateway =
+        Gateway::start("", &Access { is_for_upgrade: true, ..server.caller.access.clone() }).await;
+    let agent = AgentProcess::start(Some(&gateway.access), &member.access(), "--cluster-name=far");
+    server.settles(WEB_HITS, "web=60").await;
+    assert_eq!(
+        server.get(&format!("{METRICS}/namespaces/big/pods")).await.numbers(),
+        [0.001; 3_000]
+    );
+    assert_eq!(agent.connections(), 1);
 }

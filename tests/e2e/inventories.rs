@@ -22,11 +22,11 @@ pub async fn provision(
     management.apply(json!({"apiVersion": format!("cluster.x-k8s.io/{version}"), "kind": "Cluster", "metadata": metadata, "status": {"phase": "Provisioned"}})).await;
 }
 
-fn in_member(name: &str) -> String {
+pub fn in_member(name: &str) -> String {
     format!("{WEB_HITS}?labelSelector=fleet-metrics/cluster%3D{name}")
 }
 
-async fn warns(server: &Server, text: &str) {
+pub async fn warns(server: &Server, text: &str) {
     eventually(text, true, async || server.get(WEB_PODS).await.warnings().contains(text)).await;
 }
 
@@ -73,7 +73,7 @@ async fn cluster_api_clusters_appear_rotate_and_leave() {
         .put_secret("tenant", "evil-kubeconfig", &[("value", hostile.to_string().as_bytes())])
         .await;
     let metadata: Value = json!({"namespace": "tenant", "name": "evil"});
-    control_plane.apply(json!({"apiVersion": "cluster.x-k8s.io/v1alpha4", "kind": "Cluster", "metadata": metadata, "status": {"phase": "Provisioned"}})).await;
+    control_plane.apply(json!({"apiVersion": "cluster.x-k8s.io/v1alpha4", "kind": "Cluster", "metadata": metadata, "status": {"phase": "Provisioned", "controlPlaneReady": true}})).await;
     warns(
         &server,
         "member tenant_evil left out: unusable settings: Secret tenant/evil-kubeconfig: exec of",

@@ -215,3 +215,67 @@ async fn the_image_holds_all_that_the_binary_loads() {
     );
     assert!(load(&[&adapter, "version"]).await.starts_with("fleet-metrics "));
 }
+
+#[test]
+fn the_chart_gives_the_newer_inventories_what_enable_gives() {
+    let values = "inventory={rancher,ocm,secrets,cluster-profile},inventoryNamespace=fleet,inventorySecretSelector=member,ocm.serviceAccount=reader,ocm.clusterProxy=https://proxy";
+    let flags = "--inventory=rancher,ocm,secrets,cluster-profile -- --inventory-namespace=fleet --inventory-secret-selector=member --ocm-service-account=reader --ocm-cluster-proxy=https://proxy";
+    assert_eq!(
+        comparable(objects(
+            tool("helm"),
+            &format!("template charts/fleet-metrics -n other --set {values}")
+        )),
+        comparable(objects(BINARY, &format!("enable --dry-run -n other {flags}")))
+    );
+    let member: Vec<Value> =
+        serde_saphyr::from_multiple(include_str!("../../manifests/ocm/member.yaml")).unwrap();
+    let shipped = std::fs::read_to_string("manifests/member/cluster-role.yaml").unwrap();
+    let shipped: Vec<Value> = serde_saphyr::from_multiple(&shipped).unwrap();
+    let role: &Value = shipped.iter().find(|it| it["kind"] == "ClusterRole").unwrap();
+    assert_eq!(member[1]["spec"]["workload"]["manifests"][0]["rules"], role["rules"]);
+}
+
+#[test]
+fn for_gitops_the_chart_renders_the_same_twice_and_is_verified() {
+    let placement = "hostNetwork=true,topologySpreadConstraints[0].topologyKey=zone";
+    for (values, secret, proof, expected) in [
+        (
+            "certManager.enabled=true",
+            "fleet-metrics-tls",
+            "/metadata/annotations/cert-manager.io~1inject-ca-from",
+            "other/fleet-metrics-tls",
+        ),
+        ("tls.secretName=own,tls.caBundle=YQ==", "own", "/spec/caBundle", "YQ=="),
+    ] {
+        let render = || {
+            objects(
+                tool("helm"),
+                &format!("template charts/fleet-metrics -n other --set {values},{placement}"),
+            )
+        };
+        let all: Vec<Value> = render();
+        assert_eq!(all, render());
+        let of_kind = |kind: &'static str| all.iter().filter(move |it| it["kind"] == kind);
+        assert_eq!((of_kind("Secret").count(), of_kind("APIService").count()), (0, 3));
+        for service in of_kind("APIService") {
+            assert!(
+                service["spec"]["insecureSkipTLSVerify"].is_null()
+                    && service.pointer(proof).unwrap() == expected
+            );
+        }
+        let names: Vec<&Value> =
+            of_kind("Certificate").filter_map(|it| it.pointer("/spec/dnsNames/0")).collect();
+        assert_eq!(names, vec!["fleet-metrics.other.svc"; usize::from(secret != "own")]);
+        let pod: &Value = &of_kind("Deployment").next().unwrap()["spec"]["template"]["spec"];
+        assert_eq!(
+            json!([
+                pod["volumes"][0]["secret"]["secretName"],
+                pod["volumes"][0]["secret"]["optional"],
+                pod["hostNetwork"],
+                pod["dnsPolicy"],
+                pod["topologySpreadConstraints"]
+            ]),
+            json!([secret, false, true, "ClusterFirstWithHostNet", [{"topologyKey": "zone"}]])
+        );
+    }
+}

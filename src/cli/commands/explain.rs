@@ -14,6 +14,7 @@ use crate::model::duration::parse_duration;
 use crate::model::query::Api;
 use crate::model::scope::Scope;
 use crate::model::text::url_escaped;
+use crate::query::share::SHARE_PREFIX;
 use crate::server::Explanation;
 use crate::server::startup::flags::ServeFlags;
 use crate::terminal::{remark, say, say_json, say_safely, with_progress};
@@ -104,7 +105,11 @@ fn as_custom(path: &str) -> Option<String> {
     let (path, query) = path.split_once('?').unwrap_or((path, ""));
     let rest: &str = path.strip_prefix("/apis/external.metrics.k8s.io/v1beta1/namespaces/")?;
     let (namespace, metric) = rest.split_once('/')?;
-    let prefix: &str = if metric.starts_with("fleet-total") { "" } else { "external:" };
+    let prefix: &str = if metric.starts_with("fleet-total:") || metric.starts_with(SHARE_PREFIX) {
+        ""
+    } else {
+        "external:"
+    };
     let selector = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "labelSelector");
     Some(format!(
         "/apis/custom.metrics.k8s.io/v1beta2/namespaces/{namespace}/metrics/{prefix}{metric}?metricLabelSelector={}",

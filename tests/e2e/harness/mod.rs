@@ -5,6 +5,7 @@ pub mod balancer;
 pub mod cluster;
 pub mod database;
 pub mod edge;
+pub mod gateway;
 pub mod http;
 pub mod network;
 pub mod pressure;
