@@ -9,7 +9,6 @@ pub mod manifest;
 pub mod observation;
 pub mod pitfalls;
 pub mod spec;
-#[cfg(test)]
 pub mod stabilizer;
 pub mod suggestion;
 pub mod want;

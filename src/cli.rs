@@ -21,11 +21,11 @@ const MAX_WORKERS: usize = 8;
 const ABOUT: &str = "The Kubernetes metrics APIs for a whole fleet of clusters.
 
 Start here:
-  fleet-metrics demo                        Try it on simulated clusters
-  fleet-metrics top pods -A --all-contexts  See your own clusters, with nothing installed
-  fleet-metrics enable --image IMAGE        Install it on a control plane
-  fleet-metrics autoscalers -A              Check that each autoscaler follows its load
-  fleet-metrics explain hpa/web -n shop     See where its numbers come from
+  fleet-metrics demo                            Try it on simulated clusters
+  fleet-metrics autoscalers -A                  Check that each autoscaler follows its load
+  fleet-metrics explain hpa/web -n shop         See where its numbers come from
+  fleet-metrics top pods -A --all-contexts      See your own clusters, with nothing installed
+  fleet-metrics enable --image IMAGE --dry-run  See what installing it would create
 
 `fleet-metrics COMMAND --help` tells more. With no command it is the server, whose flags are below.";
 
@@ -47,7 +47,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a few simulated clusters on loopback; needs no cluster
+    /// Try it on simulated clusters and autoscalers; needs no cluster
     Demo(demo::DemoFlags),
     /// Show the usage of the fleet's pods or nodes
     Top(top::TopFlags),

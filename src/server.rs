@@ -25,6 +25,7 @@ use axum::routing::get;
 use http::request::Parts;
 
 pub use app::{App, AppOptions};
+pub(crate) use encode::respond;
 pub use encode::usage::CLUSTER_ANNOTATION;
 pub(crate) use history::points::{AnswerState, Point};
 pub(crate) use routes::explaining::Explanation;

@@ -11,13 +11,11 @@ pub const STABILIZATION: Duration = Duration::from_secs(300);
 pub struct Stabilizer {
     /// Each with the time since the start.
     recommendations: VecDeque<(Duration, usize)>,
-    errors: u32,
 }
 
 impl Stabilizer {
     /// The highest recommendation of the last five minutes, at most twice the current count or 4.
     pub fn replicas(&mut self, now: Duration, current: usize, recommended: usize) -> usize {
-        self.errors = 0;
         if self.recommendations.is_empty() {
             self.recommendations.push_back((now, current));
         }
@@ -25,13 +23,6 @@ impl Stabilizer {
         self.recommendations.push_back((now, recommended));
         let highest = self.recommendations.iter().map(|(_, count)| *count).max();
         highest.unwrap_or(current).clamp(1, (2 * current).max(4))
-    }
-
-    /// FederatedHPA's pause after one more error. The stock autoscaler keeps its period.
-    pub fn back_off(&mut self) -> Duration {
-        self.errors += 1;
-        (Duration::from_millis(5) * (1 << (self.errors - 1).min(20)))
-            .min(Duration::from_secs(1_000))
     }
 }
 
@@ -47,6 +38,5 @@ mod tests {
             steps.map(|(at, from, to)| memory.replicas(Duration::from_secs(at), from, to)),
             [4, 8, 9, 3]
         );
-        assert_eq!((0..30).map(|_| memory.back_off()).last(), Some(Duration::from_secs(1_000)));
     }
 }

@@ -272,7 +272,10 @@ mod tests {
             it.kind = AutoscalerKind::named(manifest["kind"].as_str().unwrap()).unwrap();
             assert_eq!(
                 (pitfalls(&it, &want, None), want.target.shown()),
-                (vec![], "50 a pod".to_owned()),
+                (
+                    vec![],
+                    if expected.contains("utilization") { "50%" } else { "50 a pod" }.to_owned()
+                ),
                 "{text}"
             );
         }

@@ -26,6 +26,8 @@ pub struct MetricTarget {
     pub amount: f64,
     /// Whether `type` names another field than the one that is set.
     pub is_mistyped: bool,
+    /// Whether the metric is a total of utilization, whose average is in percent.
+    is_percent: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -65,7 +67,19 @@ impl MetricTarget {
             .map_or((fields[0].0, String::new()), |(kind, field)| {
                 (kind, scalar_text(&target[field]))
             });
-        Self { kind, amount: number(&text).unwrap_or_default(), text, is_mistyped: !is_named(kind) }
+        Self {
+            kind,
+            amount: number(&text).unwrap_or_default(),
+            text,
+            is_mistyped: !is_named(kind),
+            is_percent: false,
+        }
+    }
+
+    fn take_unit_from(&mut self, metric: &str) {
+        self.is_percent = metric.starts_with(TOTAL)
+            && metric.ends_with("-utilization")
+            && self.text.parse::<f64>().is_ok();
     }
 
     /// The target itself.
@@ -82,6 +96,7 @@ impl MetricTarget {
             unit.map_or((amount, ""), |unit| (amount / unit, suffix));
         let rounded: f64 = match self.kind {
             TargetType::Utilization => (count + 1e-6).floor(),
+            _ if self.is_percent => count.round(),
             _ if count.abs() >= 100.0 || suffix == "m" => count.round(),
             _ => (count * 1e3).round() / 1e3,
         };
@@ -91,6 +106,7 @@ impl MetricTarget {
     fn with_unit(&self, amount: &str) -> String {
         match self.kind {
             TargetType::Utilization => format!("{amount}%"),
+            TargetType::AverageValue if self.is_percent => format!("{amount}%"),
             TargetType::AverageValue => format!("{amount} a pod"),
             TargetType::Value => amount.to_owned(),
         }
@@ -147,7 +163,8 @@ impl Want {
             }),
             _ => Err(format!("{source:?} is no type of metric")),
         };
-        let (name, target) = (name.to_owned(), MetricTarget::of(&spec["target"]));
+        let (name, mut target) = (name.to_owned(), MetricTarget::of(&spec["target"]));
+        target.take_unit_from(&name);
         Self { source, name, entry, target, path, activation: None }
     }
 
@@ -165,6 +182,7 @@ impl Want {
         }
         let name = percent_encoding::percent_decode_str(url.path().rsplit('/').next()?);
         (self.name, self.path) = (name.decode_utf8_lossy().into_owned(), Ok(path.to_owned()));
+        self.target.take_unit_from(&self.name);
         let activation: String = scalar_text(&trigger["metadata"]["activationTargetValue"]);
         self.activation = Some(number(&activation).unwrap_or_default());
         Some(())

@@ -38,25 +38,25 @@ const OTHER_WAY: &str =
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct BackendFlags {
-    /// The control plane to ask [default: as kubectl]
+    /// The kubeconfig of the control plane [default: kubectl's]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Its context
+    /// The context to use from that kubeconfig
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// Ask every context of the usual kubeconfig, or of --kubeconfig, directly, with no server
+    /// Read every context of the kubeconfig directly; needs no server
     #[arg(long, conflicts_with = "context")]
     all_contexts: bool,
-    /// Ask this file's contexts directly, with no server; repeatable
+    /// Read every context of this file directly; needs no server, and is repeatable
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kubeconfig", "context"])]
     member_kubeconfig: Vec<PathBuf>,
-    /// The longest wait for a context that is asked directly
+    /// How long to wait for a context that is read directly
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_timeout)]
     member_timeout: Duration,
-    /// The rules and Prometheus queries for clusters that are asked directly
+    /// The config file for contexts that are read directly
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Only these members, by their own names or their contexts'
+    /// Show only these members or contexts
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     cluster: Vec<String>,
 }

@@ -130,8 +130,11 @@ impl Registry {
     }
 
     pub fn unread_warnings(&self) -> Vec<String> {
-        let warn =
-            |(name, cause): &(&str, String)| format!("inventory {name} has not been read: {cause}");
+        let warn = |(name, cause): &(&str, String)| {
+            format!(
+                "inventory {name} has not been read ({cause}), so its members are left out; check --inventory and its RBAC"
+            )
+        };
         self.unread.iter().map(warn).collect()
     }
 }

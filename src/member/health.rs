@@ -73,7 +73,7 @@ impl Health {
         let problem = state
             .failing
             .first_key_value()
-            .map(|(part, cause)| format!("{part}: {cause}{}", cause.cure()));
+            .map(|(part, cause)| format!("{part}: {}", cause.with_cure()));
         HealthReport {
             problem,
             latency: state.latency,

@@ -40,12 +40,12 @@ pub enum Failure {
     NoSamples(String),
     #[error("the reading is not a number")]
     NotANumber,
-    #[error("request budget used up")]
+    #[error("too many requests to it")]
     RateLimited,
-    #[error("its replies take more than its share of --memory-limit")]
+    #[error("its replies take more than its share of memory")]
     OverMemory,
     /// The caller's own doing, and no fault of the member's.
-    #[error("this namespace asks for more than its share of different things")]
+    #[error("this namespace has too many different queries")]
     Crowded,
 }
 
@@ -110,18 +110,25 @@ impl Failure {
         matches!(self, Self::Status { code, .. } if *code == wanted)
     }
 
-    /// What to do about a member that fails like this, as a clause to append; empty if unknown.
-    pub fn cure(&self) -> &'static str {
-        match self {
-            Self::Status { code: 401, .. } => "; its credentials are wrong or have expired",
-            Self::Status { code: 403, .. } => "; its credentials lack the role in manifests/member",
-            _ => "",
-        }
+    /// What to do about a member that fails like this, where the kind of failure tells.
+    pub fn cure(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Status { code: 401, .. } => "renew its credentials",
+            Self::Status { code: 403, .. } => "grant its credentials the role in manifests/member",
+            Self::Status { code: 508, .. } => "fleet-metrics itself answers there, so exclude it",
+            Self::Unreachable(_) => "check its address and the network",
+            Self::Untrusted(_) => "check its certificate and the CA that is given for it",
+            Self::NoSamples(_) => "check its scrapes, its remote write and clusterNames",
+            Self::RateLimited => "raise --cluster-api-qps or --max-age",
+            Self::OverMemory => "raise --memory-limit",
+            Self::Crowded => "ask with fewer different selectors",
+            _ => return None,
+        })
     }
 
-    /// A member's failure in words for any caller.
-    pub fn for_callers(&self) -> String {
-        format!("{}{}", self.summary(), self.cure())
+    /// For the operator, with the server's own words.
+    pub fn with_cure(&self) -> String {
+        self.cure().map_or_else(|| self.to_string(), |cure| format!("{self}; {cure}"))
     }
 
     /// The cause without the server's own words, which are for the operator's log alone.

@@ -11,7 +11,7 @@ use super::numbers::{Merging, Refusal, Terms};
 use super::request::QueryError;
 use super::result::{MemberResult, Reason, Results};
 use super::steps::Verdict;
-use super::warnings;
+use super::warnings::Warnings;
 use crate::checkpoint::last_known::LastKnown;
 use crate::model::failure::Failure;
 use crate::model::value::Nature;
@@ -62,8 +62,9 @@ pub fn decide(shape: Shape<'_>, results: Results, last: Option<&LastKnown>) -> D
         let merging = Merging { terms, total, last, has_unread: !unread.is_empty(), now: ended.1 };
         merging.apply(&mut decision, &mut notes).err()
     });
-    decision.warnings = warnings::of(&decision.members, unread.iter().chain(&notes), ended.0);
-    let Decision { members, warnings, .. } = &decision;
+    let members: &[MemberDecision] = &decision.members;
+    let troubles = Warnings::new(members, unread.iter().chain(&notes), ended.0);
+    let warnings: Vec<String> = troubles.for_answer();
     let is_crowded = |it: &MemberDecision| {
         matches!(
             it.reason,
@@ -71,7 +72,8 @@ pub fn decide(shape: Shape<'_>, results: Results, last: Option<&LastKnown>) -> D
         )
     };
     let unavailable = || {
-        let message: String = format!("no member could answer: {}", warnings.join("; "));
+        let message: String =
+            format!("no member could answer: {}", troubles.for_error().join("; "));
         if members.iter().any(is_crowded) {
             QueryError::Crowded(message)
         } else {
@@ -95,9 +97,9 @@ pub fn decide(shape: Shape<'_>, results: Results, last: Option<&LastKnown>) -> D
     };
     let refusal: Option<QueryError> = refusal.map(|refusal| match refusal {
         Refusal::NeverKnown(_) if members.iter().any(is_crowded) => unavailable(),
-        other => other.into_error(matches!(shape, Shape::Total(..)), warnings),
+        other => other.into_error(matches!(shape, Shape::Total(..)), &troubles.for_error()),
     });
-    Decision { if_empty, refusal, ..decision }
+    Decision { warnings, if_empty, refusal, ..decision }
 }
 
 fn judge(

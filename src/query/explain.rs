@@ -53,6 +53,12 @@ fn row(member: &MemberDecision, query: &Query, registry: &Registry) -> MemberRow
         (Some(reason), Verdict::Absent) if member.is_troubled => {
             Some(format!("it is failing, and shows no sign of a part: {reason}"))
         }
+        (Some(reason), _)
+            if member.is_troubled
+                && let Some(cure) = reason.cure() =>
+        {
+            Some(format!("{reason}; {cure}"))
+        }
         (Some(reason), _) => Some(reason.to_string()),
         (None, _) => samples.and_then(|it| Some(format!("partly: {}", it.missing.first()?.cause))),
     };

@@ -13,7 +13,7 @@ use super::freshness;
 use super::request::{FleetQuery, Refinement};
 use super::result::{Circumstances, MemberResult, Reason, Results, View};
 use super::steps::Detail;
-use super::warnings::name_members;
+use super::warnings::{SEE_CLUSTERS, name_members};
 use crate::cluster::controller::Clusters;
 use crate::cluster::registry::{Lapse, Listed, Registry, Stopped};
 use crate::config::Policy;
@@ -316,8 +316,11 @@ impl FanOut<'_> {
         let failed = reads.collect::<Vec<_>>().await.into_iter().flatten();
         let (members, causes): (Vec<&str>, Vec<Failure>) = failed.unzip();
         results.notes.extend(causes.first().map(|cause| {
-            let (members, cause) = (name_members(&members), cause.for_callers());
-            format!("the specs of {members} cannot be read, so only usage counts: {cause}")
+            let (members, cure) = (name_members(&members), cause.cure().unwrap_or(SEE_CLUSTERS));
+            format!(
+                "the specs of {members} cannot be read ({}), so only usage counts; {cure}",
+                cause.summary()
+            )
         }));
     }
 }

@@ -24,7 +24,7 @@ pub fn warning(
         ages.filter(|(_, age)| *age > 2 * max_age).unzip();
     let oldest: Duration = ages.into_iter().max()?;
     Some(format!(
-        "the data of {} is {}s old, which misses the rule's maxAge of {max_age:?}; check its scrapes and their interval, or raise --cluster-api-qps",
+        "the data of {} is {}s old, which misses the rule's maxAge of {max_age:?}, and is used anyway; check its scrapes and their interval, or raise --cluster-api-qps",
         name_members(&names),
         oldest.as_secs()
     ))

@@ -60,15 +60,17 @@ impl From<QuantityError> for Refusal {
 impl Refusal {
     pub fn into_error(self, is_total: bool, warnings: &[String]) -> QueryError {
         let partial: &str = "or accept a smaller value with a rule's `allowPartial`";
-        let unknown =
-            || "refusing to answer with a partial value, as no whole one is on record".to_owned();
+        let unknown = || {
+            "the value would be too low, and no complete value is on record to estimate from"
+                .to_owned()
+        };
         let (problem, cure): (String, String) = match self {
             Self::Other(error) => return error,
             Self::NeverKnown(None) => (unknown(), "mend that inventory, or take it out of --inventory".into()),
             Self::NeverKnown(Some(member)) => {
                 let wait: &str = if is_total { "; one that is not Ready is left out after --max-hold" } else { "" };
                 let cure = "leave it out with a rule's `members` or with `members.exclude`";
-                (unknown(), format!("mend {member}, {cure}, {partial}{wait}"))
+                (unknown(), format!("if {member} cannot be mended, {cure}, {partial}{wait}"))
             }
             Self::TooLong(setting) => (
                 format!("the value has been estimated for longer than {setting}"),
@@ -142,7 +144,7 @@ impl Merging<'_> {
         }
         if self.total.is_some() && decision.numbers.is_empty() {
             decision.numbers.insert(Labels::default(), self.reading(Quantity::default()));
-            notes.push("no pod matches the selector, so the total is 0".to_owned());
+            notes.push("no pod matches the selector, so the total is 0; if pods should be running, check the selector".to_owned());
         }
         if decision.members.iter().any(|member| member.estimate.is_some()) {
             let of_members = decision.members.iter().filter(|it| it.unknown_since.is_none());

@@ -60,14 +60,14 @@ pub enum Reason {
     /// With the inventory's words, and for how long.
     #[error("{0}")]
     NotReady(String, Duration),
-    #[error("{}", .0.for_callers())]
+    #[error("{}", .0.summary())]
     NoRoute(Failure),
-    #[error("{}", .0.for_callers())]
+    #[error("{}", .0.summary())]
     Failed(Failure),
     /// With the number of its matching pods that are Ready.
-    #[error("{}", .0.for_callers())]
+    #[error("{}", .0.summary())]
     PodsUnsampled(Failure, usize),
-    #[error("its pods cannot be listed: {}", .0.for_callers())]
+    #[error("its pods cannot be listed: {}", .0.summary())]
     PodsUnlisted(Failure),
     #[error("no inventory that could be read lists it")]
     Unlisted,
@@ -92,6 +92,18 @@ impl Reason {
     /// Whether the member itself has said that it has nothing.
     pub fn is_an_answer(&self) -> bool {
         matches!(self, Self::NoSeries { .. } | Self::Zero | Self::Unserved(_))
+    }
+
+    pub fn cure(&self) -> Option<&'static str> {
+        match self {
+            Self::NotReady(..) => Some("mend it, or move its replicas"),
+            Self::NoRoute(_) => Some("run an agent in it, or exclude it"),
+            Self::Denied | Self::OffersNothing => Some("check its metrics adapter"),
+            Self::Failed(failure)
+            | Self::PodsUnsampled(failure, _)
+            | Self::PodsUnlisted(failure) => failure.cure(),
+            _ => None,
+        }
     }
 }
 

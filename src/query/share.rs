@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::request::FleetQuery;
 use super::steps::{Detail, MemberRow, Step, Verdict};
+use super::warnings::SEE_CLUSTERS;
 use crate::cluster::duplicates::{Kinship, suspects};
 use crate::cluster::registry::{Listed, Registry};
 use crate::config::Policy;
@@ -69,12 +70,14 @@ impl Share {
                 .sum::<i128>()
         };
         let warning: Option<String> = among.iter().all(|it| it.name != counted_as).then(|| {
-            let cause: &str = if own.member().is_some() {
-                "the rule or the selector leaves it out"
-            } else {
-                "it is not Ready, or is excluded"
+            let (cause, cure): (&str, &str) = match own.member() {
+                Some(_) => (
+                    "is left out by the rule or the selector",
+                    "add it there if it should take load",
+                ),
+                None => ("is not Ready or is excluded", SEE_CLUSTERS),
             };
-            format!("the share of member {} is 0, because {cause}", own.name)
+            format!("member {} {cause}, so its share is 0; {cure}", own.name)
         });
         let weights: [i128; 3] =
             [weigh(&|it| it == counted_as), weigh(&|it| it < counted_as), weigh(&|_| true)];

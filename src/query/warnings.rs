@@ -1,4 +1,4 @@
-//! Puts what went wrong in a fan-out into few words.
+//! Words the trouble of a fan-out: what happened, what was done about it, and the cure.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,91 +16,143 @@ const MAX_CAUSES: usize = 5;
 const MAX_NOTES: usize = 8;
 const MAX_CAUSE_LENGTH: usize = 160;
 
+/// The cure where the cause does not tell one.
+pub const SEE_CLUSTERS: &str = "run `fleet-metrics clusters` for details";
+
+/// The gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Effect {
     Estimated,
     /// Left out, though it may have a part.
     Missing,
     LeftOut,
-    /// Some of its objects are left out.
-    Incomplete,
-    /// Its last data, of this age, is used.
-    Stale(Duration),
+    /// Its last data is used.
+    Stale,
 }
 
-/// `notes` are about no one member.
-pub fn of<'a>(
-    members: &[MemberDecision],
-    notes: impl Iterator<Item = &'a String>,
-    now: Instant,
-) -> Vec<String> {
-    let mut warnings = Warnings::default();
-    for member in members.iter().filter(|member| member.is_troubled) {
-        let is_estimated: bool = member.estimate.and(member.unknown_since).is_some();
-        let effect: Effect = match (member.verdict, &member.view) {
-            _ if is_estimated => Effect::Estimated,
-            (Verdict::Missing, _) => Effect::Missing,
-            (_, Some(view)) => Effect::Stale(now - view.samples.sent_at),
-            (_, None) => Effect::LeftOut,
-        };
-        match &member.reason {
-            Some(Reason::NotReady(..)) => warnings.add(&member.name, effect, "it is not Ready"),
-            Some(reason) => warnings.add(&member.name, effect, &reason.to_string()),
-            None => {}
-        }
-        for sample in member.view.iter().flat_map(|view| &view.samples.missing) {
-            let own: Effect = sample.stale_for.map_or(Effect::Incomplete, Effect::Stale);
-            warnings.add(&member.name, if is_estimated { effect } else { own }, &sample.cause);
-        }
-    }
-    warnings.into_lines(notes)
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Trouble {
+    NotReady,
+    Unreadable(String),
+    /// Some of its objects have no sample.
+    Incomplete(String),
 }
 
-/// For each pair of effect and cause: the members, and the age of the oldest data in use.
+/// Members with the same trouble share one warning.
 #[derive(Debug, Default)]
-struct Warnings<'a>(BTreeMap<(Effect, String), (Vec<&'a str>, Duration)>);
+struct Affected<'a> {
+    members: Vec<&'a str>,
+    /// The age of the oldest data in use.
+    oldest: Duration,
+    cure: Option<&'static str>,
+}
+
+#[derive(Debug, Default)]
+pub struct Warnings<'a> {
+    troubles: BTreeMap<(Effect, Trouble), Affected<'a>>,
+    /// About no one member.
+    notes: Vec<String>,
+}
 
 impl<'a> Warnings<'a> {
-    /// Members have to come in name order.
-    fn add(&mut self, member: &'a str, effect: Effect, cause: &str) {
-        let (effect, age): (Effect, Duration) = match effect {
-            Effect::Stale(age) => (Effect::Stale(Duration::ZERO), age),
-            other => (other, Duration::ZERO),
-        };
-        let (members, oldest) = self.0.entry((effect, cause.to_owned())).or_default();
-        // A member may have been asked more than once.
-        if members.last() != Some(&member) {
-            members.push(member);
+    pub fn new<'b>(
+        members: &'a [MemberDecision],
+        notes: impl Iterator<Item = &'b String>,
+        now: Instant,
+    ) -> Self {
+        let notes = notes.take(MAX_NOTES).map(|note| printable(note, 2 * MAX_CAUSE_LENGTH));
+        let mut warnings = Self { notes: notes.collect(), ..Self::default() };
+        for member in members.iter().filter(|member| member.is_troubled) {
+            let is_estimated: bool = member.estimate.and(member.unknown_since).is_some();
+            let effect: Effect = match (member.verdict, &member.view) {
+                _ if is_estimated => Effect::Estimated,
+                (Verdict::Missing, _) => Effect::Missing,
+                (_, Some(_)) => Effect::Stale,
+                (_, None) => Effect::LeftOut,
+            };
+            if let Some(reason) = &member.reason {
+                let trouble: Trouble = match reason {
+                    Reason::NotReady(..) => Trouble::NotReady,
+                    other => Trouble::Unreadable(other.to_string()),
+                };
+                let age = member.view.as_ref().map(|view| now - view.samples.sent_at);
+                warnings.add(&member.name, (effect, trouble), age).cure = reason.cure();
+            }
+            for sample in member.view.iter().flat_map(|view| &view.samples.missing) {
+                let own: Effect = sample.stale_for.map_or(Effect::LeftOut, |_| Effect::Stale);
+                let key = (
+                    if is_estimated { effect } else { own },
+                    Trouble::Incomplete(sample.cause.clone()),
+                );
+                warnings.add(&member.name, key, sample.stale_for).cure =
+                    Some("if this lasts, check those pods or nodes");
+            }
         }
-        *oldest = age.max(*oldest);
+        warnings
     }
 
-    /// The `notes`, and then one line for each pair of effect and cause, the gravest first.
-    fn into_lines<'b>(self, notes: impl Iterator<Item = &'b String>) -> Vec<String> {
-        let Self(groups) = self;
-        let mut lines: Vec<String> =
-            notes.take(MAX_NOTES).map(|note| printable(note, 2 * MAX_CAUSE_LENGTH)).collect();
-        for ((effect, cause), (members, oldest)) in groups.iter().take(MAX_CAUSES) {
-            let what: String = match effect {
-                Effect::Estimated => "estimated".to_owned(),
-                Effect::Missing | Effect::LeftOut => "left out".to_owned(),
-                Effect::Incomplete => "partly left out".to_owned(),
-                Effect::Stale(_) => format!("answered from data {}s old", oldest.as_secs()),
+    /// Members have to come in name order.
+    fn add(
+        &mut self,
+        member: &'a str,
+        key: (Effect, Trouble),
+        age: Option<Duration>,
+    ) -> &mut Affected<'a> {
+        let affected: &mut Affected<'a> = self.troubles.entry(key).or_default();
+        // A member may have been asked more than once.
+        if affected.members.last() != Some(&member) {
+            affected.members.push(member);
+        }
+        affected.oldest = affected.oldest.max(age.unwrap_or_default());
+        affected
+    }
+
+    pub fn for_answer(&self) -> Vec<String> {
+        self.lines(true)
+    }
+
+    /// Where there is no answer, nothing was estimated or left out.
+    pub fn for_error(&self) -> Vec<String> {
+        self.lines(false)
+    }
+
+    fn lines(&self, tells_effect: bool) -> Vec<String> {
+        let mut lines: Vec<String> = Vec::new();
+        for ((effect, trouble), Affected { members, oldest, cure }) in
+            self.troubles.iter().take(MAX_CAUSES)
+        {
+            let [is, has, its, it] = match members.len() {
+                1 => ["is", "has", "its", "it is"],
+                _ => ["are", "have", "their", "they are"],
+            };
+            let short = |cause: &str| printable(cause, MAX_CAUSE_LENGTH);
+            let happened: String = match trouble {
+                Trouble::NotReady => format!("{is} not Ready"),
+                Trouble::Unreadable(cause) => format!("cannot be read ({})", short(cause)),
+                Trouble::Incomplete(cause) => format!("{has} samples missing ({})", short(cause)),
+            };
+            let done: String = match (effect, trouble) {
+                _ if !tells_effect => String::new(),
+                (Effect::Estimated, _) => format!(", so {its} part is estimated"),
+                (Effect::Stale, _) => format!(", so data {}s old is used", oldest.as_secs()),
+                (_, Trouble::Incomplete(_)) => ", so those are left out".to_owned(),
+                (Effect::Missing | Effect::LeftOut, _) => format!(", so {it} left out"),
             };
             lines.push(format!(
-                "{} {what}: {}",
+                "{} {happened}{done}; {}",
                 name_members(members),
-                printable(cause, MAX_CAUSE_LENGTH)
+                cure.unwrap_or(SEE_CLUSTERS)
             ));
         }
-        let others: BTreeSet<&str> =
-            groups.values().skip(MAX_CAUSES).flat_map(|(members, _)| members).copied().collect();
+        let others = self.troubles.values().skip(MAX_CAUSES).flat_map(|it| &it.members);
+        let others: Vec<&str> = Vec::from_iter(BTreeSet::from_iter(others.copied()));
         if !others.is_empty() {
             lines.push(format!(
-                "{} failing for other reasons",
-                name_members(&Vec::from_iter(others))
+                "{} cannot be read, for other reasons; {SEE_CLUSTERS}",
+                name_members(&others)
             ));
         }
+        lines.extend(self.notes.iter().cloned());
         lines
     }
 }
@@ -124,10 +176,34 @@ mod tests {
         let cause = |number: usize| format!("{}{}", number % 30, "\r\n\"x".repeat(200));
         let failing: Vec<_> = (0..900).map(|n| (format!("{n:063}"), cause(n))).collect();
         let mut warnings = Warnings::default();
-        failing.iter().for_each(|(name, cause)| warnings.add(name, Effect::LeftOut, cause));
-        let lines = warnings.into_lines(std::iter::empty());
+        for (name, cause) in &failing {
+            warnings.add(name, (Effect::LeftOut, Trouble::Unreadable(cause.clone())), None);
+        }
+        let lines = warnings.for_answer();
         assert!(lines.concat().len() < 4096 && !lines.concat().contains('\n'));
-        assert!(lines[0].contains("and 25 more left out: 0"), "{}", lines[0]);
-        assert!(lines[5].ends_with("and 745 more failing for other reasons"));
+        assert!(lines[0].contains("and 25 more cannot be read (0"), "{}", lines[0]);
+        assert!(lines[5].contains("and 745 more cannot be read, for other reasons"));
+    }
+
+    #[test]
+    fn a_warning_says_what_happened_what_was_done_and_the_cure() {
+        let mut warnings = Warnings::default();
+        let forbidden = Trouble::Unreadable("HTTP 403 Forbidden".to_owned());
+        warnings.add("us", (Effect::Estimated, forbidden), None).cure = Some("grant the role");
+        for (name, age) in [("asia", 12), ("edge", 7)] {
+            let key = (Effect::Stale, Trouble::Incomplete("no answer in time".to_owned()));
+            warnings.add(name, key, Some(Duration::from_secs(age))).cure = Some("check those");
+        }
+        assert_eq!(
+            warnings.for_answer(),
+            [
+                "member us cannot be read (HTTP 403 Forbidden), so its part is estimated; grant the role",
+                "members asia, edge have samples missing (no answer in time), so data 12s old is used; check those"
+            ]
+        );
+        assert_eq!(
+            warnings.for_error()[0],
+            "member us cannot be read (HTTP 403 Forbidden); grant the role"
+        );
     }
 }

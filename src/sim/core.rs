@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::fault::Fault;
 use super::reply::{SimRequest, json, status, status_json};
 use super::shared::MemberState;
-use super::world::{Workload, World};
+use super::world::{SimOwner, Workload, World};
 use crate::model::query::Kind;
 
 /// A Deployment's pod as a real API server returns it, so that lists cost what real ones do.
@@ -56,11 +56,17 @@ fn object(
         Some(time) => tail.replace(TEMPLATE_TIME, &format!("{time:.0}")).into(),
         None => tail,
     };
-    format!(
+    let text: String = format!(
         r#"{{"kind":"{kind_name}","apiVersion":"{api_version}","metadata":{{{annotations}"name":"{name}","namespace":"{namespace}","uid":"{uid:016x}-{uid:019}","resourceVersion":"{version}","creationTimestamp":"2026-01-01T00:00:00Z","labels":{}{}{tail}"#,
         serde_json::to_string(&workload.labels).unwrap_or_default(),
         if kind == Kind::Pod { POD_BULK[0].as_str() } else { "}" },
-    )
+    );
+    let Some(SimOwner { kind, name, cpu_millis, memory_mib }) = workload.owner.as_deref() else {
+        return text;
+    };
+    (text.replace("ReplicaSet", kind).replace("app-5d8f7c9b6d", name))
+        .replace("\"100m\"", &format!("\"{cpu_millis}m\""))
+        .replace("\"128Mi\"", &format!("\"{memory_mib}Mi\""))
 }
 
 pub fn list(world: &World, asked: &SimRequest, kind: Kind, namespace: Option<&str>) -> Response {

@@ -61,7 +61,7 @@ pub fn pod(world: &World, namespace: &str, name: &str) -> Option<String> {
             (None, value) => writeln!(text, "# TYPE {metric} gauge\n{metric} {value}"),
         };
     }
-    for family in 0..FILLER_FAMILIES {
+    for family in (0..FILLER_FAMILIES).filter(|_| world.exposes_filler) {
         let _ = writeln!(
             text,
             "# HELP step_{family}_total Steps taken.\n# TYPE step_{family}_total counter"

@@ -1,6 +1,7 @@
 //! What a simulated cluster holds. Names are trusted, and written into JSON as they are.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use tokio::sync::watch;
 
@@ -26,6 +27,17 @@ pub struct Workload {
     pub is_unsampled: bool,
     /// Custom metrics, in thousandths.
     pub metrics: Vec<(&'static str, i64)>,
+    /// By default a ReplicaSet whose pods request 100m and 128Mi.
+    pub owner: Option<Arc<SimOwner>>,
+}
+
+/// A pod's controller, and what its template requests.
+#[derive(Debug)]
+pub struct SimOwner {
+    pub kind: &'static str,
+    pub name: String,
+    pub cpu_millis: u64,
+    pub memory_mib: u64,
 }
 
 impl Workload {
@@ -85,6 +97,8 @@ pub struct World {
     pub hides_external_names: bool,
     /// As kube-apiserver does with large replies.
     pub compresses: bool,
+    /// Whether its pods expose as many other series as a real service does.
+    pub exposes_filler: bool,
     pub adapter: Adapter,
     pub series: Vec<SimSeries>,
     /// Makes the UIDs of its objects its own.
@@ -110,6 +124,7 @@ impl Default for World {
             allowed_namespaces: None,
             hides_external_names: false,
             compresses: true,
+            exposes_filler: true,
             adapter: Adapter::default(),
             salt: fastrand::u64(..),
             series: Vec::new(),

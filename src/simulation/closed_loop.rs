@@ -197,6 +197,11 @@ async fn recommend(
     })
 }
 
+/// FederatedHPA's pause after that many errors in a row. The stock autoscaler keeps its period.
+fn back_off(errors: u32) -> Duration {
+    (Duration::from_millis(5) * (1 << (errors - 1).min(20))).min(Duration::from_secs(1_000))
+}
+
 fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
     let Scenario { seed, autoscaler, weights, replicas, length, incidents } = scenario;
     let story = async {
@@ -205,7 +210,7 @@ fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
         let mut servers: Vec<Replica> = vec![start().await, start().await];
         let (began, mut stabilizer, mut next_sync) =
             (Instant::now(), Stabilizer::default(), Duration::ZERO);
-        let mut moments: Vec<Moment> = Vec::new();
+        let (mut moments, mut errors): (Vec<Moment>, u32) = (Vec::new(), 0);
         for time in (0..*length).step_by(TICK as usize) {
             let (elapsed, mut answers) = (Duration::from_secs(time), Vec::new());
             sleep_until(began + elapsed).await;
@@ -223,10 +228,9 @@ fn play(scenario: &Scenario, settings: Settings) -> Vec<Moment> {
                     stabilizer.replicas(elapsed, plant.replicas, it.0)
                 });
                 plant.step();
+                errors = if recommended.is_some() { 0 } else { errors + 1 };
                 next_sync += match (recommended, autoscaler) {
-                    (None, Scaler::Federated(_) | Scaler::FederatedOnService) => {
-                        stabilizer.back_off()
-                    }
+                    (None, Scaler::Federated(_) | Scaler::FederatedOnService) => back_off(errors),
                     _ => SYNC_PERIOD,
                 };
             }

@@ -141,8 +141,11 @@ impl Source for ApiSource {
             .problem
             .clone()
             .or(stoppage.map(|(cause, _)| (String::new(), cause)))?;
-        let cure: &str = if self.0.setup.is_direct() { "" } else { cause.cure() };
-        Some(format!("prometheus: {place}{cause}{cure}"))
+        // The cure for a refusal is about a member's API server.
+        let is_stores: bool =
+            self.0.setup.is_direct() && (cause.has_code(401) || cause.has_code(403));
+        let cause: String = if is_stores { cause.to_string() } else { cause.with_cure() };
+        Some(format!("prometheus: {place}{cause}"))
     }
 
     fn remark(&self) -> Option<String> {

@@ -133,7 +133,7 @@ async fn the_stock_autoscaler_scales_on_delegates() {
     add_target(&source, "shop", "thief", both).await;
     warns(&server, "Secret shop/both does not exist").await;
     east.fail(Fault::Status(403), Reach::Metrics);
-    warns(&server, "member shop_east left out: HTTP 403 Forbidden; its credentials lack the role in manifests/member").await;
+    warns(&server, "member shop_east cannot be read (HTTP 403 Forbidden), so it is left out; grant its credentials the role in manifests/member").await;
     warns(
         &Server::with_shipped_rights(&source, "--inventory=admiralty").await,
         "--metrics-server-ca-file",

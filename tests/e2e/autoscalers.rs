@@ -124,7 +124,7 @@ async fn what_looks_well_and_is_not_is_told() {
         .await;
     says(0, &["hpa/web External fleet-total:qps 30 a pod 30 a pod 4 4 ok"]).await;
     members[1].fail(Fault::Status(500), Reach::Metrics);
-    says(0, &["4 4 flagged", "member b estimated"]).await;
+    says(0, &["4 4 flagged", "member b cannot be read", "its part is estimated"]).await;
     assert_has(
         &shown(&format!("explain scaledobject/keda {admin}")).await,
         &["Estimate: b counts for 60", "Answer: 120"],

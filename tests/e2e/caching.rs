@@ -147,7 +147,11 @@ async fn a_member_is_asked_no_faster_than_its_budget() {
         (0..30).map(|number| format!("{WEB_HITS}?metricLabelSelector=verb!%3Dv{number}")).collect();
     let answers = join_all(paths.iter().map(|path| server.get(path))).await;
     assert!(answers.iter().any(|answer| answer.brief() == "web=60"));
-    assert!(answers.iter().any(|answer| answer.code == 503 && answer.text().contains("budget")));
+    assert!(
+        answers
+            .iter()
+            .any(|answer| answer.code == 503 && answer.text().contains("raise --cluster-api-qps"))
+    );
     assert_eq!(member.traffic().requests, 12);
 }
 

@@ -94,7 +94,7 @@ async fn an_empty_ca_bundle_means_the_roots_of_the_system() {
     server.settles(&format!("{WEB_HITS}?labelSelector=fleet-metrics/cluster%3Da"), "web=60").await;
     let refusal: String = server.get(WEB_HITS).await.text();
     assert!(
-        refusal.contains("member b left out: unreachable: invalid peer certificate"),
+        refusal.contains("member b cannot be read (unreachable: invalid peer certificate"),
         "{refusal}"
     );
 }

@@ -52,7 +52,9 @@ async fn every_replica_estimates_as_the_busy_one() {
     let estimated = ["web=150 !", "shop=150m !", "web-a=75m web-b=75m !", "a=100 b=100 !"];
     assert_eq!(read_all(&busy).await, estimated);
     assert_eq!(busy.gauge("estimated_answers_total").await, 4);
-    assert!(busy.get(WEB_HITS).await.warnings().contains("member b estimated: HTTP 503"));
+    assert!(busy.get(WEB_HITS).await.warnings().contains(
+        "member b cannot be read (HTTP 503 Service Unavailable), so its part is estimated"
+    ));
     // The busy one has 10 s to tell the others.
     pause(10_000).await;
     assert_eq!(read_all(&standby).await, estimated);

@@ -299,8 +299,8 @@ async fn a_real_cluster_is_reviewed_straight_from_its_kubeconfig() {
     );
     assert_eq!(
         shown(&format!("top --by namespace -o csv {source}")).await,
-        "NAMESPACE,PODS,CPU(millicores),CPU-REQ(millicores),CPU-REQ%,CPU-LIM(millicores),CPU-LIM%,MEMORY(MiB),MEMORY-REQ(MiB),MEMORY-REQ%,MEMORY-LIM(MiB),MEMORY-LIM%
-shop,2,160,200,80,,,128,,,,"
+        "NAMESPACE,PODS,CPU(millicores),CPU-REQ(millicores),CPU-REQ%,CPU-LIM(millicores),CPU-LIM%,MEMORY(MiB),MEMORY-REQ(MiB),MEMORY-REQ%,MEMORY-LIM(MiB),MEMORY-LIM%,CPU-UNUSED(millicores),MEMORY-UNUSED(MiB)
+shop,2,160,200,80,,,128,,,,,40,"
     );
     assert_has(
         &shown(&format!("top pods -n shop web-east1 -o wide {source}")).await,

@@ -39,7 +39,7 @@ async fn cluster_api_clusters_appear_rotate_and_leave() {
     let absent = server.get(WEB_PODS).await;
     assert!(
         absent.code == 503
-            && absent.text().contains("cluster-api has not been read: it does not exist"),
+            && absent.text().contains("cluster-api has not been read (it does not exist"),
         "{absent:?}"
     );
 
@@ -76,7 +76,7 @@ async fn cluster_api_clusters_appear_rotate_and_leave() {
     control_plane.apply(json!({"apiVersion": "cluster.x-k8s.io/v1alpha4", "kind": "Cluster", "metadata": metadata, "status": {"phase": "Provisioned", "controlPlaneReady": true}})).await;
     warns(
         &server,
-        "member tenant_evil left out: unusable settings: Secret tenant/evil-kubeconfig: exec of",
+        "member tenant_evil cannot be read (unusable settings: Secret tenant/evil-kubeconfig: exec of",
     )
     .await;
     assert!(!std::fs::exists(marker).unwrap());

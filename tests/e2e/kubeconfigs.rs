@@ -73,7 +73,7 @@ async fn contexts_are_found_and_named_as_a_person_knows_them() {
     assert_eq!(a.take_log(), [""; 0], "a context that is left out is not contacted");
     assert_eq!(
         all("top pods --all-contexts").await.unwrap(),
-        "No metrics found.",
+        "No metrics found in namespace default.",
         "the namespaces differ"
     );
     assert!(
@@ -154,9 +154,11 @@ async fn a_slow_login_is_awaited_once_and_a_hung_context_is_not() {
     folder.write("config", config.to_string());
     let printed: String =
         command(&folder, "config", "top nodes --all-contexts --member-timeout=5s").await.unwrap();
-    for expected in
-        ["Open the login page", "member hung left out: no answer in time", "(total) 2 100m"]
-    {
+    for expected in [
+        "Open the login page",
+        "member hung cannot be read (no answer in time), so it is left out",
+        "(total) 2 100m",
+    ] {
         assert!(printed.contains(expected), "{printed}");
     }
     assert_eq!(std::fs::read_to_string(folder.path("runs")).unwrap(), "\n");

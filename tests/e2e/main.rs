@@ -21,6 +21,7 @@ mod checkpoint;
 mod command_line;
 mod comparing;
 mod connections;
+mod demo;
 mod encodings;
 mod explaining;
 mod fairness;

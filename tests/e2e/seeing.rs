@@ -42,12 +42,35 @@ async fn top_reads_members_with_no_server() {
             "pods -n shop -l app=db -o csv",
             "CLUSTER,NAME,CPU(millicores),MEMORY(MiB)\na,db-0,60,60\nb,db-0,40,40",
         ),
-        ("pods", "No metrics found."),
+        ("pods", "No metrics found in namespace default."),
+        ("pods -n shpo --by workload", "No metrics found in namespace shpo."),
+        // Each pod requests 100m and 128Mi.
+        (
+            "pods -n shop --sort-by cpu-unused --no-headers",
+            "b db-0 40m 40Mi 60m 88Mi\na db-0 60m 60Mi 40m 68Mi\na web-a 60m 60Mi 40m 68Mi\nb web-b 80m 20Mi 20m 108Mi",
+        ),
+        (
+            "-A --by label:app --sort-by memory-unused --no-headers",
+            "web 2 140m 200m 70% - - 80Mi 256Mi 31% - - 60m 176Mi\ndb 2 100m 200m 50% - - 100Mi 256Mi 39% - - 100m 156Mi",
+        ),
+        (
+            "nodes --by label:example.com/pool --no-headers",
+            "<none> 2 100m 8000m 1% 100Mi 32768Mi 0%",
+        ),
     ] {
         assert_eq!(
             fleet_metrics(&format!("top {arguments} {source}")).await,
             (0, expected.to_owned())
         );
+    }
+    for (arguments, cause) in [
+        ("--by label:", "label:KEY such as"),
+        ("--by team", "label:KEY such as"),
+        ("nodes --sort-by cpu-unused", "known for whole pods"),
+        ("nodes --by workload", "only by cluster or by label"),
+    ] {
+        let (code, printed) = fleet_metrics(&format!("top {arguments} {source}")).await;
+        assert!(code != 0 && printed.contains(cause), "{arguments}: {printed}");
     }
     let json: Value =
         serde_json::from_str(&fleet_metrics(&format!("top nodes -o json {source}")).await.1)
@@ -99,7 +122,7 @@ async fn clusters_and_top_work_where_only_the_image_was_changed() {
             .await;
     assert!(
         code == 0
-            && top.starts_with("Warning: member expired left out")
+            && top.starts_with("Warning: member expired cannot be read (HTTP 401 Unauthorized), so it is left out; renew")
             && top.ends_with("a node-a 60m 60Mi 1% 0%"),
         "{top}"
     );

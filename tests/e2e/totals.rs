@@ -235,7 +235,7 @@ async fn a_total_is_held_while_a_member_is_lost_and_no_longer() {
     set_cpu(&members[0], 10);
     assert_eq!(server.brief(&cpu).await, "shop=100m !");
     server.settles(&cpu, "503").await;
-    assert!(server.get(&cpu).await.text().contains("--max-hold; member b left out"));
+    assert!(server.get(&cpu).await.text().contains("--max-hold; member b cannot be read"));
     members[1].recover();
     server.settles(&cpu, "shop=50m").await;
 

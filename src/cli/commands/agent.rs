@@ -31,28 +31,28 @@ const REREAD_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct AgentFlags {
-    /// The control plane, and who to be there; reread when it changes
+    /// The kubeconfig of the control plane; reread when it changes
     #[arg(long, value_name = "FILE")]
     karmada_kubeconfig: Option<PathBuf>,
-    /// Without that file, the member's Secret that holds one
+    /// The member's Secret that holds that kubeconfig, if --karmada-kubeconfig is not given
     #[arg(long, value_name = "NS/NAME", default_value = "karmada-system/karmada-kubeconfig", value_parser = parse_key, conflicts_with = "karmada_kubeconfig")]
     karmada_secret: Key,
     /// The member's name in the inventory [default: that in karmada-agent's certificate]
     #[arg(long, value_name = "NAME")]
     cluster_name: Option<String>,
-    /// The member [default: the pod's service account]
+    /// The kubeconfig of the member [default: the pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Dial fleet-metrics at this address, and not through the control plane
     #[arg(long, value_name = "URL")]
     server: Option<String>,
-    /// The CA of its certificate [default: the control plane's]
+    /// The CA of the certificate at --server [default: the control plane's]
     #[arg(long, value_name = "FILE", requires = "server")]
     server_ca_file: Option<PathBuf>,
-    /// The name in its certificate, such as fleet-metrics.fleet-metrics.svc [default: that in the URL]
+    /// The name in the certificate at --server, such as fleet-metrics.fleet-metrics.svc [default: the URL's host]
     #[arg(long, value_name = "NAME", requires = "server")]
     server_name: Option<String>,
-    /// Print the manifests that run an agent with these flags in a member, and contact nobody
+    /// Print the manifests for an agent with these flags, and exit
     #[arg(long)]
     dry_run: bool,
     /// The image in those manifests [default: fleet-metrics:VERSION]

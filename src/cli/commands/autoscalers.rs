@@ -35,10 +35,10 @@ const TOTALS: [&str; 5] = ["cpu", "memory", "cpu-utilization", "memory-utilizati
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct AutoscalersFlags {
-    /// [default: the context's]
+    /// The namespace of the autoscalers [default: that of the current context]
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
-    /// Those of every namespace
+    /// Check the autoscalers of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
     /// Print a working manifest for each one that is lacking or unsafe; nothing is applied

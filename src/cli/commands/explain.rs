@@ -23,10 +23,10 @@ use crate::terminal::{remark, say, say_json, say_safely, with_progress};
 pub struct ExplainFlags {
     /// A path as for `kubectl get --raw`, or hpa/NAME, fhpa/NAME or scaledobject/NAME
     target: String,
-    /// The autoscaler's namespace [default: the context's]
+    /// The autoscaler's namespace [default: that of the current context]
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
-    /// Also show the answers that the replica gave in this time
+    /// Also show the answers that this query got in this time, such as 12h
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
     /// Print JSON instead of tables

@@ -25,19 +25,19 @@ use crate::terminal::{say, say_safely};
 
 #[derive(Clone, Debug, Args)]
 pub struct SiteFlags {
-    /// The host cluster, where the pods run [default: as kubectl]
+    /// The kubeconfig of the host cluster, where the pods run [default: kubectl's]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Its context
+    /// The context of the host cluster
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
-    /// The control plane [default: the host cluster]
+    /// The kubeconfig of the control plane [default: the host cluster's]
     #[arg(long, value_name = "FILE")]
     karmada_kubeconfig: Option<PathBuf>,
-    /// Its context
+    /// The context of the control plane
     #[arg(long, value_name = "NAME")]
     karmada_context: Option<String>,
-    /// The namespace, on both
+    /// The namespace, on the host cluster and on the control plane
     #[arg(short, long, value_name = "NS", default_value = "fleet-metrics", value_parser = parse_namespace)]
     namespace: String,
 }
@@ -49,7 +49,7 @@ pub struct EnableFlags {
     /// The image that you built and pushed [default: fleet-metrics:VERSION]
     #[arg(long)]
     image: Option<String>,
-    /// [default: 2]
+    /// The number of pods [default: 2]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1000))]
     replicas: Option<u32>,
     /// Each pod's memory limit [default: 2Gi]
@@ -79,10 +79,10 @@ pub struct EnableFlags {
     /// A certificate for fleet-metrics.NS.svc [default: one is made]
     #[arg(long, value_name = "FILE", requires_all = ["tls_private_key_file", "ca_file"])]
     tls_cert_file: Option<PathBuf>,
-    /// Its private key
+    /// The private key of that certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_private_key_file: Option<PathBuf>,
-    /// Its CA
+    /// The CA of that certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     ca_file: Option<PathBuf>,
     /// A file to mount, which the server's flags can name as files/NAME; repeatable
@@ -109,7 +109,7 @@ pub struct EnableFlags {
 pub struct DisableFlags {
     #[command(flatten)]
     site: SiteFlags,
-    /// Do not ask first
+    /// Do not ask for confirmation
     #[arg(short, long)]
     force: bool,
 }

@@ -8,7 +8,7 @@ use crate::cli::backend::{Backend, BackendFlags, CLUSTERS};
 use crate::cli::output::sheet::{Cell, Sheet};
 use crate::model::scope::Scope;
 use crate::query::catalog::{Catalog, Metric};
-use crate::query::warnings::name_members;
+use crate::query::warnings::{SEE_CLUSTERS, name_members};
 use crate::server::startup::flags::ServeFlags;
 use crate::terminal::{remark, say, say_json, say_safely};
 
@@ -16,7 +16,7 @@ const SHOWN_MEMBERS: usize = 6;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct MetricsFlags {
-    /// Only the names that hold this text
+    /// Show only the metrics whose names contain this text
     text: Option<String>,
     /// Print JSON, with every member, instead of a table
     #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
@@ -48,7 +48,7 @@ pub async fn run(flags: MetricsFlags, defaults: ServeFlags) -> anyhow::Result<()
     }
     if !catalog.unreached.is_empty() {
         remark(&format!(
-            "Warning: the metrics of {} could not be listed; `clusters` says why",
+            "Warning: the metrics of {} cannot be listed, so they are left out; {SEE_CLUSTERS}",
             name_members(&catalog.unreached)
         ));
     }

@@ -3,6 +3,7 @@
 mod groups;
 mod objects;
 
+use std::cmp::Reverse;
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -12,7 +13,6 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cli::backend::{Backend, BackendFlags, in_members, no_server};
-use crate::cli::output::naming::Names;
 use crate::cli::output::sheet::Sheet;
 use crate::model::duration::parse_duration;
 use crate::model::query::Kind;
@@ -33,17 +33,38 @@ enum Subject {
     Nodes,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum SortKey {
     Cpu,
     Memory,
+    CpuUnused,
+    MemoryUnused,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum By {
-    Cluster,
-    Namespace,
-    Workload,
+impl SortKey {
+    fn is_unused(self) -> bool {
+        matches!(self, Self::CpuUnused | Self::MemoryUnused)
+    }
+
+    /// `group` has the requests, where they are known.
+    fn amount(self, [cpu, memory]: Amounts, group: Option<&Group>) -> Option<i128> {
+        match self {
+            Self::Cpu => Some(cpu),
+            Self::Memory => Some(memory),
+            Self::CpuUnused => group?.cpu.unused.as_deref().map(groups::nanos),
+            Self::MemoryUnused => group?.memory.unused.as_deref().map(groups::nanos),
+        }
+    }
+}
+
+/// A value of `--by`, with its spelling.
+#[derive(Clone, Debug)]
+struct By(Grouping, String);
+
+fn parse_by(text: &str) -> Result<By, &'static str> {
+    let grouping: Option<Grouping> = Grouping::parse(text).filter(|it| *it != Grouping::Name);
+    let expected: &str = "expected cluster, namespace, workload, or label:KEY such as label:team";
+    Ok(By(grouping.ok_or(expected)?, text.to_owned()))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -60,32 +81,33 @@ enum Output {
 
 #[derive(Clone, Debug, Args)]
 pub struct TopFlags {
+    /// What to show
     #[arg(default_value = "pods")]
     subject: Subject,
-    /// Only the pods or nodes of this name
+    /// Show only the pods or nodes of this name
     name: Option<String>,
-    /// [default: the context's]
+    /// The namespace of the pods [default: that of the current context]
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
-    /// The pods of every namespace
+    /// Show the pods of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
-    /// A label selector
+    /// Show only what matches this label selector
     #[arg(short = 'l', long)]
     selector: Option<String>,
-    /// A row for each container
+    /// Show a row for each container
     #[arg(long)]
     containers: bool,
-    /// Add up each group, and compare it with requests and limits
-    #[arg(long, value_name = "GROUP", conflicts_with = "containers")]
+    /// Add up usage by cluster, namespace, workload or label:KEY, and compare it with requests and limits
+    #[arg(long, value_name = "GROUP", conflicts_with = "containers", value_parser = parse_by)]
     by: Option<By>,
-    /// The largest first
+    /// Sort by usage, or by what is requested and unused, with the largest first
     #[arg(long, value_name = "RESOURCE")]
     sort_by: Option<SortKey>,
     /// Leave out the headers and the totals
     #[arg(long)]
     no_headers: bool,
-    /// [default: a table]
+    /// The output format [default: a table]
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Output>,
     /// Keep refreshing
@@ -101,8 +123,12 @@ pub struct TopFlags {
 pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
     ensure!(flags.subject == Subject::Pods || !flags.containers, "--containers is for pods");
     ensure!(
-        flags.subject == Subject::Pods || flags.by.is_none_or(|by| by == By::Cluster),
-        "nodes can be grouped only by cluster"
+        flags.by.as_ref().is_none_or(|by| by.0.applies_to(flags.kind())),
+        "nodes can be grouped only by cluster or by label:KEY"
+    );
+    ensure!(
+        !flags.sorts_by_unused() || flags.subject == Subject::Pods && !flags.containers,
+        "what is unused is known for whole pods, and not for nodes or --containers"
     );
     let backend: Backend =
         flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
@@ -133,14 +159,23 @@ pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
 }
 
 impl TopFlags {
-    fn path(&self, backend: &Backend) -> String {
+    fn sorts_by_unused(&self) -> bool {
+        self.sort_by.is_some_and(SortKey::is_unused)
+    }
+
+    /// `None` for nodes, and for the pods of every namespace.
+    fn namespace<'a>(&'a self, backend: &'a Backend) -> Option<&'a str> {
+        let is_by_namespace: bool = matches!(self.by, Some(By(Grouping::Namespace, _)));
         let is_fleet_wide: bool =
-            self.all_namespaces || self.by == Some(By::Namespace) && self.namespace.is_none();
-        let namespace: &str = self.namespace.as_deref().unwrap_or(&backend.default_namespace);
-        let collection: String = match self.subject {
-            Subject::Nodes => "nodes".to_owned(),
-            Subject::Pods if is_fleet_wide => "pods".to_owned(),
-            Subject::Pods => format!("namespaces/{}/pods", url_escaped(namespace)),
+            self.all_namespaces || is_by_namespace && self.namespace.is_none();
+        (self.subject == Subject::Pods && !is_fleet_wide)
+            .then(|| self.namespace.as_deref().unwrap_or(&backend.default_namespace))
+    }
+
+    fn path(&self, backend: &Backend) -> String {
+        let collection: String = match self.namespace(backend) {
+            Some(namespace) => format!("namespaces/{}/pods", url_escaped(namespace)),
+            None => self.kind().resource().to_owned(),
         };
         let fields: String = self.name.iter().map(|name| format!("metadata.name={name}")).collect();
         let path: String = format!(
@@ -156,24 +191,24 @@ impl TopFlags {
     }
 
     async fn show(&self, backend: &Backend, path: &str) -> anyhow::Result<()> {
-        let (grouping, name): (Grouping, &str) = match self.by {
-            None => return self.show_objects(backend, path).await,
-            Some(By::Cluster) => (Grouping::Cluster, "cluster"),
-            Some(By::Namespace) => (Grouping::Namespace, "namespace"),
-            Some(By::Workload) => (Grouping::Workload, "workload"),
+        let Some(By(grouping, name)) = &self.by else {
+            return self.show_objects(backend, path).await;
         };
-        let mut list: Value = backend.get(&format!("{path}&groupBy={name}")).await?;
+        let mut list: Value = backend.get(&format!("{path}&groupBy={}", url_escaped(name))).await?;
         let mut groups: Vec<Group> = read_groups(&list)?;
-        if let Some(resource) = self.sort_by {
-            let usage =
-                |it: &Group| groups::nanos([&it.cpu.usage, &it.memory.usage][resource as usize]);
-            groups.sort_by_key(|group| std::cmp::Reverse(usage(group)));
+        if let Some(key) = self.sort_by {
+            let usage = |it: &Group| [&it.cpu.usage, &it.memory.usage].map(|it| groups::nanos(it));
+            groups.sort_by_cached_key(|group| Reverse(key.amount(usage(group), Some(group))));
         }
         if self.prints_answer() {
             list["items"] = serde_json::json!(groups);
             return self.print_answer(&list);
         }
-        self.print_sheets(groups::sheet(self.kind(), grouping, &groups, &backend.names), None);
+        self.print_sheets(
+            backend,
+            groups::sheet(self.kind(), grouping, &groups, &backend.names),
+            None,
+        );
         Ok(())
     }
 
@@ -189,11 +224,16 @@ impl TopFlags {
         Ok(())
     }
 
-    fn print_sheets(&self, mut sheet: Sheet, totals: Option<Sheet>) {
+    fn print_sheets(&self, backend: &Backend, mut sheet: Sheet, totals: Option<Sheet>) {
         sheet.headers.retain(|_| !self.no_headers);
         match totals.filter(|_| !self.no_headers) {
             _ if self.output == Some(Output::Csv) => say(sheet.csv()),
-            _ if sheet.rows.is_empty() => say_safely("No metrics found."),
+            _ if sheet.rows.is_empty() => match self.namespace(backend) {
+                Some(namespace) => {
+                    say_safely(&format!("No metrics found in namespace {namespace}."))
+                }
+                None => say_safely("No metrics found."),
+            },
             Some(totals) => say(format!("{}\n\n{}", sheet.table(), totals.table())),
             None => say(sheet.table()),
         }
@@ -215,20 +255,20 @@ impl TopFlags {
             "no member has metrics for {:?}",
             self.name.as_deref().unwrap_or_default()
         );
-        if let Some(resource) = self.sort_by {
-            items.sort_by_key(|(amounts, _)| std::cmp::Reverse(amounts[resource as usize]));
-        }
-        if self.prints_answer() {
-            list["items"] = items.into_iter().map(|(_, item)| item).collect();
-            return self.print_answer(&list);
-        }
         let is_wide: bool = self.output == Some(Output::Wide);
+        let shows_specs: bool =
+            !self.prints_answer() && (is_wide || self.subject == Subject::Nodes);
         let mut specs: Vec<Group> = Vec::new();
-        if (is_wide || self.subject == Subject::Nodes) && !items.is_empty() && !backend.is_foreign {
+        if (shows_specs || self.sorts_by_unused()) && !items.is_empty() && !backend.is_foreign {
             let path: String = format!("{path}&groupBy=name");
             match with_progress("Reading the specs", backend.fetch_as(&path)).await {
                 Ok(GroupList { items }) => specs = items,
-                Err(error) => remark(&format!("Warning: only usage is shown: {error:#}")),
+                Err(error) if self.sorts_by_unused() => {
+                    return Err(error.context("cannot read the pods' requests"));
+                }
+                Err(error) => remark(&format!(
+                    "Warning: the specs cannot be read ({error:#}), so only usage is shown"
+                )),
             }
         }
         let layout = Layout {
@@ -236,10 +276,23 @@ impl TopFlags {
             shows_namespace: self.all_namespaces && self.subject == Subject::Pods,
             containers: self.containers,
             is_wide,
+            shows_unused: self.sorts_by_unused() || is_wide && self.subject == Subject::Pods,
             names: &backend.names,
-            specs: &specs,
+            specs: specs
+                .iter()
+                .map(|it| ([&*it.key.cluster, &it.key.namespace, &it.key.name], it))
+                .collect(),
         };
-        self.print_sheets(layout.objects(&items), Some(layout.totals(&items)));
+        if let Some(key) = self.sort_by {
+            items.sort_by_cached_key(|(usage, item)| {
+                Reverse(key.amount(*usage, layout.spec_of(item)))
+            });
+        }
+        if self.prints_answer() {
+            list["items"] = items.into_iter().map(|(_, item)| item).collect();
+            return self.print_answer(&list);
+        }
+        self.print_sheets(backend, layout.objects(&items), Some(layout.totals(&items)));
         Ok(())
     }
 }
@@ -255,17 +308,4 @@ fn read_groups(list: &Value) -> anyhow::Result<Vec<Group>> {
         "the server is too old to group, or not fleet-metrics"
     );
     Vec::deserialize(&list["items"]).context("the answer is malformed")
-}
-
-/// The pods of a list, as `top pods -A` shows them.
-pub fn overview(mut list: Value) -> anyhow::Result<String> {
-    let layout = Layout {
-        kind: Kind::Pod,
-        shows_namespace: true,
-        containers: false,
-        is_wide: false,
-        names: &Names::unknown(),
-        specs: &[],
-    };
-    Ok(layout.objects(&take_items(&mut list)?).table())
 }

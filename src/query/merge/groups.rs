@@ -1,4 +1,4 @@
-//! Adds up usage by cluster, namespace or workload, and sets it against requests and limits, or
+//! Adds up usage by cluster, namespace, workload or label, and sets it against requests and limits, or
 //! against what nodes can allocate.
 
 use std::collections::BTreeMap;
@@ -6,19 +6,44 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::labels::is_label_key;
 use crate::model::pod::Size;
 use crate::model::quantity::Quantity;
 use crate::model::query::Kind;
 use crate::model::sum::Sum;
 use crate::query::result::View;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Stands for the value of a label that is not there, as in kubectl.
+const NO_LABEL: &str = "<none>";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Grouping {
     Cluster,
     Namespace,
     Workload,
     /// Each pod or node by itself.
     Name,
+    /// By the value of the label with this key.
+    Label(String),
+}
+
+impl Grouping {
+    /// Reads a value of `groupBy`.
+    pub fn parse(text: &str) -> Option<Self> {
+        Some(match text {
+            "cluster" => Self::Cluster,
+            "namespace" => Self::Namespace,
+            "workload" => Self::Workload,
+            "name" => Self::Name,
+            _ => {
+                Self::Label(text.strip_prefix("label:").filter(|key| is_label_key(key))?.to_owned())
+            }
+        })
+    }
+
+    pub fn applies_to(&self, kind: Kind) -> bool {
+        kind == Kind::Pod || !matches!(self, Self::Namespace | Self::Workload)
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -33,6 +58,9 @@ pub struct GroupKey {
     /// Such as `Deployment/web`.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub workload: String,
+    /// The label's value, which may be empty.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -54,6 +82,9 @@ pub struct Standing {
     pub limits: Option<Bound>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocatable: Option<Bound>,
+    /// Requested and not used. A pod that uses more than it requests does not make up for another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unused: Option<String>,
 }
 
 /// Covers only the pods or nodes that have such a bound.
@@ -69,11 +100,13 @@ struct Sums {
     usage: i128,
     /// For requests and for limits: their sum, and the usage of those that have one.
     bounds: [[i128; 2]; 2],
+    unused: i128,
 }
 
 impl Sums {
     fn add(&mut self, usage: Quantity, bounds: [i128; 2]) {
         self.usage = self.usage.saturating_add(usage.nanos());
+        self.unused = self.unused.saturating_add(bounds[0].saturating_sub(usage.nanos()).max(0));
         for ([amount, used], bound) in self.bounds.iter_mut().zip(bounds) {
             if bound > 0 {
                 (*amount, *used) =
@@ -89,7 +122,8 @@ impl Sums {
             Some(Bound { amount: text(amount), percent: percent.try_into().ok()? })
         });
         let (limits, allocatable) = if kind == Kind::Pod { (limits, None) } else { (None, limits) };
-        Standing { usage: text(self.usage), requests, limits, allocatable }
+        let unused: Option<String> = requests.as_ref().map(|_| text(self.unused));
+        Standing { usage: text(self.usage), requests, limits, allocatable, unused }
     }
 }
 
@@ -114,7 +148,7 @@ impl Groups {
             groups.count += view.samples.rows.len();
             groups.views.push((first, member, view));
         }
-        if grouping == Grouping::Name {
+        if groups.grouping == Grouping::Name {
             return groups;
         }
         let mut summed: BTreeMap<GroupKey, GroupSums> = BTreeMap::new();
@@ -166,6 +200,10 @@ impl Groups {
             workload: workload.map_or_else(String::new, |size| {
                 size.workload.clone().unwrap_or_else(|| format!("Pod/{}", sample.name))
             }),
+            label: match &self.grouping {
+                Grouping::Label(key) => Some(sample.labels.get(key).unwrap_or(NO_LABEL).to_owned()),
+                _ => None,
+            },
         };
         let usage: Sum = Sum::of_samples(self.kind, [sample].into_iter());
         (key, move |(count, sums): &mut GroupSums| {
@@ -176,5 +214,38 @@ impl Groups {
                 sums[at].add(usage, size.map_or([0; 2], |it| [it.requests[at], it.limits[at]]));
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn a_busy_pod_does_not_hide_an_idle_one(pods in prop::collection::vec((0..500_i128, 0..500_i128), 1..9)) {
+            let mut sums = Sums::default();
+            for (usage, request) in &pods {
+                sums.add(Quantity::from_nanos(*usage), [*request, 0]);
+            }
+            let idle = pods.iter().filter(|(usage, request)| usage < request);
+            prop_assert_eq!(sums.unused, idle.map(|(usage, request)| request - usage).sum::<i128>());
+            let unused = sums.standing(Kind::Pod, std::convert::identity).unused;
+            prop_assert_eq!(unused.is_some(), pods.iter().any(|(_, request)| *request > 0));
+        }
+    }
+
+    #[test]
+    fn a_label_needs_a_valid_key() {
+        let key = "app.kubernetes.io/part-of";
+        assert_eq!(Grouping::parse(&format!("label:{key}")), Some(Grouping::Label(key.to_owned())));
+        assert_eq!(
+            ["label", "label:", "label:a b", "team"].map(Grouping::parse),
+            [const { None }; 4]
+        );
     }
 }

@@ -98,10 +98,13 @@ pub fn warning(tallies: &[Tally]) -> Option<String> {
     let mut unsampled = pods.filter(|(_, it)| matches!(it.why, Uncounted::Unsampled { .. }));
     let first: String =
         unsampled.next().map(|(member, it)| format!("pod {} in member {member}", it.pod.name))?;
-    Some(match unsampled.count() {
+    let happened: String = match unsampled.count() {
         0 => format!("{first} has no sample"),
         more => format!("{first} and {more} more have no sample"),
-    })
+    };
+    Some(format!(
+        "{happened}, so the total is taken from the other pods; if this lasts, check that the pods report the metric"
+    ))
 }
 
 fn has_container(total: &Total, pod: &PodDetails) -> bool {

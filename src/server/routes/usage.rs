@@ -103,17 +103,10 @@ async fn grouped(
     asked: &FleetQuery,
     grouping: &str,
 ) -> Handled {
-    let grouping: Grouping = match (grouping, asked.query.kind()) {
-        ("cluster", _) => Grouping::Cluster,
-        ("name", _) => Grouping::Name,
-        ("namespace", Some(Kind::Pod)) => Grouping::Namespace,
-        ("workload", Some(Kind::Pod)) => Grouping::Workload,
-        _ => {
-            return Err(ApiError::bad_request(
-                "groupBy must be cluster or name, or for pods also namespace or workload",
-            ));
-        }
-    };
+    let kind: Kind = asked.query.kind().unwrap_or(Kind::Pod);
+    let grouping: Grouping = Grouping::parse(grouping).filter(|it| it.applies_to(kind)).ok_or_else(|| {
+        ApiError::bad_request("groupBy must be cluster or name, label:KEY, or for pods also namespace or workload")
+    })?;
     let objects = Target { group: String::new(), version: "v1".to_owned(), ..target.clone() };
     app.access.authorize(&call.user, "list", &objects).await?;
     let answer = app.fleet.group_usage(asked, grouping).await;

@@ -16,13 +16,13 @@ use crate::switch::Switch;
 
 #[derive(Clone, Debug, Args)]
 pub struct ServeFlags {
-    /// The control plane [default: the pod's service account, unless members come from kubeconfigs]
+    /// The kubeconfig of the control plane [default: the pod's service account, unless members come from kubeconfigs]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// Members to exclude, rules for merging, and Prometheus queries; reread when it changes
+    /// The config file, with rules, Prometheus queries and pods to scrape; reread when it changes
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The most for caches and replies, such as 512Mi [default: half the container's limit, or 1Gi]
+    /// The memory for caches and members' replies, such as 512Mi [default: half the container's limit, or 1Gi]
     #[arg(long, value_name = "BYTES", value_parser = super::memory::parse)]
     pub memory_limit: Option<usize>,
     /// The control plane's namespace for the ConfigMap that the replicas share
@@ -45,13 +45,13 @@ pub struct ServeFlags {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Members")]
 pub struct MemberFlags {
-    /// Each context of the usual kubeconfig, as kubectl finds it, is a member; reread when it changes
+    /// Make each context of kubectl's kubeconfig a member; reread when it changes
     #[arg(long, switch(false))]
     pub all_contexts: bool,
-    /// Each context of this file is a member; repeatable, and reread when it changes
+    /// Make each context of this file a member; repeatable, and reread when it changes
     #[arg(long, value_name = "FILE")]
     pub member_kubeconfig: Vec<PathBuf>,
-    /// The most that the cache adds to the age of a healthy member's data; 0 asks live every time
+    /// How long a healthy member's data is cached; 0 asks the members every time
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
     pub max_age: Duration,
     /// How long a failing member's last data is used, with a warning
@@ -72,10 +72,10 @@ pub struct MemberFlags {
     /// Read a member through its `fleet-metrics agent`, when one connects
     #[arg(long, switch(false))]
     pub accept_agents: bool,
-    /// In members without metrics.k8s.io, read the kubelets instead
+    /// Scrape the kubelets of members that have no metrics.k8s.io
     #[arg(long, switch(false))]
     pub scrape_kubelets: bool,
-    /// With that, turn ready only once the kubelets have given rates [default: true in a pod]
+    /// With --scrape-kubelets, turn ready only once CPU rates are known [default: true in a pod]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
     pub warm_up: Option<bool>,
     /// Scrape pods annotated prometheus.io/scrape for the custom metrics that no other source has
@@ -121,7 +121,7 @@ pub struct ServingFlags {
     /// The serving certificate; reread when it changes [default: self-signed]
     #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
     pub tls_cert_file: Option<PathBuf>,
-    /// Its private key
+    /// The private key of the serving certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     pub tls_private_key_file: Option<PathBuf>,
     /// Without --tls-cert-file, use apiserver.crt and apiserver.key from here if they exist
@@ -145,7 +145,7 @@ pub struct ServingFlags {
     /// Let other processes bind the same port
     #[arg(long, switch(false))]
     pub permit_port_sharing: bool,
-    /// Requests beyond this many at once get 429, first those of the caller with the most
+    /// The most requests at once; past it, the busiest caller gets 429 first
     #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests_inflight: u32,
     /// How long to keep serving after SIGTERM, while endpoints update [default: 3s; standalone: 0s]
@@ -184,7 +184,7 @@ pub struct TrustFlags {
     /// Do not read the control plane's authentication ConfigMap
     #[arg(long, switch(false))]
     authentication_skip_lookup: bool,
-    /// Start even if that ConfigMap cannot be read
+    /// Start even if the authentication ConfigMap cannot be read
     #[arg(long, switch(false))]
     authentication_tolerate_lookup_failure: bool,
 }

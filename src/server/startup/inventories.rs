@@ -33,7 +33,7 @@ pub enum InventoryKind {
     Rancher,
     Ocm,
     Secrets,
-    /// Only --member-kubeconfig
+    /// No inventory; members come from --member-kubeconfig
     None,
 }
 
@@ -43,7 +43,7 @@ pub struct InventoryFlags {
     /// Where the control plane lists the fleet [default: karmada]
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     pub inventory: Vec<InventoryKind>,
-    /// Only this namespace's objects count, for admiralty, cluster-api, cluster-profile, rancher and secrets [default: all]
+    /// Limit the inventories admiralty, cluster-api, cluster-profile, rancher and secrets to this namespace [default: all]
     #[arg(long, value_name = "NS", value_parser = parse_namespace)]
     inventory_namespace: Option<String>,
     /// The label selector of the secrets inventory
@@ -52,7 +52,7 @@ pub struct InventoryFlags {
     /// The ManagedServiceAccount whose token reads each member of the ocm inventory
     #[arg(long, value_name = "NAME", default_value = "fleet-metrics", value_parser = parse_name)]
     ocm_service_account: String,
-    /// Reach those members through cluster-proxy's user server at this URL [default: directly]
+    /// Reach the members of the ocm inventory through cluster-proxy's user server at this URL [default: directly]
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     ocm_cluster_proxy: Option<Uri>,
     /// The ConfigMap of the config-map inventory
@@ -64,7 +64,7 @@ pub struct InventoryFlags {
     /// More credential plugins for the cluster-profile inventory; reread when it changes
     #[arg(long, value_name = "FILE")]
     clusterprofile_provider_file: Option<PathBuf>,
-    /// Cluster API's management cluster [default: --kubeconfig]
+    /// The kubeconfig of Cluster API's management cluster [default: --kubeconfig]
     #[arg(long, value_name = "FILE")]
     cluster_api_kubeconfig: Option<PathBuf>,
     /// Also register Cluster API's clusters with Karmada, and unjoin them when they are deleted
@@ -72,13 +72,13 @@ pub struct InventoryFlags {
     pub cluster_api_join: bool,
     #[command(flatten)]
     exec_policy: ExecPolicy,
-    /// The Service to read when the control plane is itself a member
+    /// The metrics-server to read when the control plane is itself a member
     #[arg(long, value_name = "NS/NAME", default_value = "kube-system/metrics-server", value_parser = parse_key)]
     pub metrics_server_service: Key,
-    /// The CA of that Service's certificate [default: the cluster's]
+    /// The CA of that metrics-server's certificate [default: the cluster's]
     #[arg(long, value_name = "FILE")]
     metrics_server_ca_file: Option<PathBuf>,
-    /// Do not verify that certificate; metrics-server signs its own unless it is given one
+    /// Do not verify metrics-server's certificate, which is self-signed by default
     #[arg(long, switch(false))]
     metrics_server_insecure_tls: bool,
 }

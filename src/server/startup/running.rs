@@ -26,7 +26,7 @@ use crate::pki::{Authority, YEAR};
 use crate::query::Fleet;
 use crate::reload;
 use crate::server::auth::AccessControl;
-use crate::server::listener::Listener;
+use crate::server::listener::{Handler, Listener};
 use crate::server::tls::{TlsOptions, server_config};
 use crate::server::{App, AppOptions};
 use crate::source::SourceOptions;
@@ -139,12 +139,14 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(
+    /// `front` may put something before the routes.
+    pub fn start<H: Handler>(
         ServeFlags { serving: flags, members, .. }: &ServeFlags,
         socket: TcpListener,
         (fleet, checkpointer): (Arc<Fleet>, Option<Checkpointer>),
         access: AccessControl,
         certificate: Certificate,
+        front: impl FnOnce(Arc<App>) -> H,
     ) -> anyhow::Result<Self> {
         let (usual_delay, usual_metrics_address) =
             if access.is_standalone() { (0, "0") } else { (3, ":8080") };
@@ -168,7 +170,7 @@ impl Server {
         };
         let app: Arc<App> = App::new(fleet.clone(), access, certificate.clone(), app_options);
         let listener = Listener {
-            router: app.clone(),
+            router: front(app.clone()),
             tls: Some(Arc::new(server_config(certificate, &options)?).into()),
             max_streams: Some(flags.http2_max_streams_per_connection)
                 .filter(|count| *count > 0)

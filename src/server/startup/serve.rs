@@ -45,8 +45,12 @@ async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<S
         inventories.push(files.start(Default::default(), |_| true)?);
     }
     if flags.kubeconfig.is_none() && !inventories.is_empty() {
-        let (server, _) = standalone::start(flags, inventories)?;
-        standalone::suggest_commands(&flags.serving.write_kubeconfig, &[]);
+        let (server, access) = standalone::start(flags, inventories, |app| app)?;
+        standalone::write_kubeconfig(&flags.serving.write_kubeconfig, &access, &[])?;
+        standalone::suggest_commands(
+            &flags.serving.write_kubeconfig,
+            &["kubectl top pods -A", "kubectl top nodes"],
+        );
         return Ok(server);
     }
     flags.inventories.kinds()?;
@@ -83,7 +87,7 @@ async fn start(flags: &ServeFlags, logins: &mut Vec<Client>) -> anyhow::Result<S
         flags.serving.secure_port.unwrap_or(443),
         flags.serving.permit_port_sharing,
     )?;
-    let server = Server::start(flags, socket, fleet, access, certificate)?;
+    let server = Server::start(flags, socket, fleet, access, certificate, |app| app)?;
     server.announce_replica(control_plane.typed(), flags.checkpoint_namespace.clone());
     Ok(server)
 }

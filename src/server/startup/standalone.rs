@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
@@ -13,13 +14,21 @@ use crate::client::access::Access;
 use crate::client::kubeconfig;
 use crate::inventory::Inventory;
 use crate::pki::random_token;
+use crate::server::App;
 use crate::server::auth::AccessControl;
+use crate::server::listener::Handler;
 use crate::terminal::{say, shell_word};
 
 const CONTEXT: &str = "fleet-metrics-standalone";
+/// The contexts of simulated members begin with this.
+const DEMO_PREFIX: &str = "fleet-metrics-demo-";
 
 /// Also returns what a client needs to call the server.
-pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<(Server, Access)> {
+pub fn start<H: Handler>(
+    flags: &ServeFlags,
+    inventories: Vec<Inventory>,
+    front: impl FnOnce(Arc<App>) -> H,
+) -> anyhow::Result<(Server, Access)> {
     let serving = &flags.serving;
     let address: IpAddr = serving.bind_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
     ensure!(
@@ -52,42 +61,44 @@ pub fn start(flags: &ServeFlags, inventories: Vec<Inventory>) -> anyhow::Result<
         ..Access::default()
     };
 
-    let server = Server::start(
-        flags,
-        socket,
-        start_fleet(flags, inventories, None, None)?,
-        control,
-        certificate,
-    )?;
-    let path: &Path = &serving.write_kubeconfig;
-    write_kubeconfig(path, &access).with_context(|| format!("cannot write {}", path.display()))?;
-    Ok((server, access))
+    let fleet = start_fleet(flags, inventories, None, None)?;
+    Ok((Server::start(flags, socket, fleet, control, certificate, front)?, access))
 }
 
 /// Replaces only a file that an earlier run wrote, in one step, readable by its owner alone.
-fn write_kubeconfig(path: &Path, access: &Access) -> anyhow::Result<()> {
+/// `simulated` are members that get a context too.
+pub fn write_kubeconfig(
+    path: &Path,
+    server: &Access,
+    simulated: &[(&str, Access)],
+) -> anyhow::Result<()> {
+    let names: Vec<String> =
+        simulated.iter().map(|(name, _)| format!("{DEMO_PREFIX}{name}")).collect();
+    let members = names.iter().zip(simulated).map(|(name, (_, access))| (name.as_str(), access));
+    let text: String = kubeconfig::render([(CONTEXT, server)].into_iter().chain(members));
+    replace(path, &text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn replace(path: &Path, text: &str) -> anyhow::Result<()> {
     if path.symlink_metadata().is_ok() {
-        let existing = kubeconfig::parse(&std::fs::read(path)?).ok();
-        let is_ours: bool = existing
-            .is_some_and(|config| matches!(&config.contexts[..], [only] if only.name == CONTEXT));
+        let contexts =
+            kubeconfig::parse(&std::fs::read(path)?).map(|it| it.contexts).unwrap_or_default();
+        let mut others = contexts.iter().filter(|it| !it.name.starts_with(DEMO_PREFIX));
         ensure!(
-            is_ours,
+            others.next().is_some_and(|it| it.name == CONTEXT) && others.next().is_none(),
             "it exists and was not written by fleet-metrics; choose another --write-kubeconfig"
         );
     }
     let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
     let mut file =
         std::fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    file.write_all(kubeconfig::render([(CONTEXT, access)]).as_bytes())?;
+    file.write_all(text.as_bytes())?;
     Ok(std::fs::rename(&draft, path)?)
 }
 
-pub fn suggest_commands(kubeconfig: &Path, more: &[String]) {
+pub fn suggest_commands(kubeconfig: &Path, commands: &[impl AsRef<str>]) {
     let path = std::path::absolute(kubeconfig).unwrap_or_else(|_| kubeconfig.to_owned());
     say(format!("In another terminal, try:\n\n  export KUBECONFIG={}", shell_word(&path)));
-    for arguments in ["top pods -A", "top nodes"] {
-        say(format!("  kubectl {arguments}"));
-    }
-    more.iter().for_each(|command| say(format!("  {command}")));
+    commands.iter().for_each(|command| say(format!("  {}", command.as_ref())));
     say("\nPress Ctrl-C to stop.");
 }

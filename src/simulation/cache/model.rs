@@ -181,12 +181,11 @@ impl<'a> Model<'a> {
         let is_refused: bool = answer.kind() == "refused";
         let mut is_anyone_named: bool = false;
         for (member, name) in NAMES[..self.script.members.len()].iter().enumerate() {
-            let lists = words
-                .split("member")
-                .skip(1)
-                .map(|rest| rest.split([':', ';', '`']).next().unwrap());
-            let is_named: bool =
-                lists.flat_map(|list| list.split([' ', ','])).any(|word| word == *name);
+            let is_named: bool = words.split("member").skip(1).any(|rest| {
+                let list =
+                    rest.trim_start_matches('s').split([' ', ',']).filter(|it| !it.is_empty());
+                list.take_while(|word| NAMES.contains(word)).any(|word| word == *name)
+            });
             is_anyone_named |= is_named;
             require!(
                 !is_named || self.is_troubled(member, &span),

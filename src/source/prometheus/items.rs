@@ -15,7 +15,7 @@ use crate::model::readings::{MissingSample, Readings};
 use crate::model::rule::ReadingRule;
 use crate::model::value::{CustomValue, ExternalValue, Merge, Nature, Reading, ValueContext};
 
-const SEVERAL_RESULTS: &str = "the rule's query gives several results for one object; they are added, where prometheus-adapter takes just one; group it by <<.GroupBy>>";
+const SEVERAL_RESULTS: &str = "the rule's query gives several results for one object, so they are added (prometheus-adapter takes just one); group the query by <<.GroupBy>>";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ResultForm<'a> {

@@ -225,9 +225,7 @@ impl MemberView {
 
     pub fn unknown_name(&self) -> Failure {
         Failure::NoSamples(match self.cluster_label() {
-            Some(label) => format!(
-                "the store shows no series whose label {label} is its name; see clusterNames"
-            ),
+            Some(label) => format!("the store shows no series whose label {label} is its name"),
             None => "its Prometheus shows no series".to_owned(),
         })
     }
@@ -325,7 +323,5 @@ pub fn is_too_much(failure: &Failure) -> bool {
 }
 
 pub fn stopped() -> Failure {
-    Failure::NoSamples(
-        "its samples no longer reach Prometheus; check its scrapes and remote write".to_owned(),
-    )
+    Failure::NoSamples("its samples no longer reach Prometheus".to_owned())
 }

@@ -6,22 +6,32 @@ use crate::model::quantity::Quantity;
 use crate::model::query::Kind;
 use crate::query::merge::groups::{Bound, Group, Grouping, Standing};
 
+pub const UNUSED_HEADERS: [&str; 2] = ["CPU-UNUSED", "MEMORY-UNUSED"];
+
 pub fn nanos(quantity: &str) -> i128 {
     quantity.parse().map_or(0, Quantity::nanos)
 }
 
-/// The amounts of a bound on CPU and of one on memory.
+/// An amount of CPU and one of memory.
+fn cells(quantities: [Option<&str>; 2]) -> [Cell; 2] {
+    let [cpu, memory] = Cell::usage(quantities.map(|it| it.map_or(0, nanos)));
+    [(quantities[0], cpu), (quantities[1], memory)]
+        .map(|(it, cell)| it.map_or(Cell::Unknown, |_| cell))
+}
+
 pub fn bound_cells(bounds: [Option<&Bound>; 2]) -> [Cell; 2] {
-    let [cpu, memory] = Cell::usage(bounds.map(|bound| bound.map_or(0, |it| nanos(&it.amount))));
-    [(bounds[0], cpu), (bounds[1], memory)]
-        .map(|(bound, cell)| bound.map_or(Cell::Unknown, |_| cell))
+    cells(bounds.map(|bound| Some(&*bound?.amount)))
+}
+
+pub fn unused_cells(group: Option<&Group>) -> [Cell; 2] {
+    cells(group.map_or([None; 2], |it| [it.cpu.unused.as_deref(), it.memory.unused.as_deref()]))
 }
 
 pub fn percent(bound: Option<&Bound>) -> Cell {
     bound.map_or(Cell::Unknown, |bound| Cell::Amount(bound.percent.into(), "%"))
 }
 
-pub fn sheet(kind: Kind, grouping: Grouping, groups: &[Group], names: &Names) -> Sheet {
+pub fn sheet(kind: Kind, grouping: &Grouping, groups: &[Group], names: &Names) -> Sheet {
     type BoundOf = fn(&Standing) -> Option<&Bound>;
     let (figures, picks): (&[&str], &[BoundOf]) = match kind {
         Kind::Pod => (
@@ -37,6 +47,8 @@ pub fn sheet(kind: Kind, grouping: Grouping, groups: &[Group], names: &Names) ->
                 "MEMORY-REQ%",
                 "MEMORY-LIM",
                 "MEMORY-LIM%",
+                UNUSED_HEADERS[0],
+                UNUSED_HEADERS[1],
             ],
             &[|it| it.requests.as_ref(), |it| it.limits.as_ref()],
         ),
@@ -45,11 +57,12 @@ pub fn sheet(kind: Kind, grouping: Grouping, groups: &[Group], names: &Names) ->
             &[|it| it.allocatable.as_ref()],
         ),
     };
-    let row = |Group { key, count, cpu, memory }: &Group| {
+    let row = |group @ Group { key, count, cpu, memory }: &Group| {
         let leading: Vec<&str> = match grouping {
             Grouping::Cluster | Grouping::Name => vec![names.shown(&key.cluster)],
             Grouping::Namespace => vec![&key.namespace],
             Grouping::Workload => vec![&key.namespace, &key.workload],
+            Grouping::Label(_) => vec![key.label.as_deref().unwrap_or_default()],
         };
         let mut row: Vec<Cell> = leading.into_iter().map(Cell::text).collect();
         row.push(Cell::Amount(*count as i128, ""));
@@ -61,12 +74,14 @@ pub fn sheet(kind: Kind, grouping: Grouping, groups: &[Group], names: &Names) ->
                 row.extend([bound_cells(bounds)[at].clone(), percent(bounds[at])]);
             }
         }
+        row.extend(unused_cells(Some(group)).into_iter().filter(|_| kind == Kind::Pod));
         row
     };
     let leading: &[&str] = match grouping {
         Grouping::Cluster | Grouping::Name => &["CLUSTER"],
         Grouping::Namespace => &["NAMESPACE"],
         Grouping::Workload => &["NAMESPACE", "WORKLOAD"],
+        Grouping::Label(_) => &["LABEL"],
     };
     Sheet { headers: [leading, figures].concat(), rows: groups.iter().map(row).collect() }
 }

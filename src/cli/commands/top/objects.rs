@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use serde_json::Value;
 
-use super::groups::{bound_cells, percent};
+use super::groups::{UNUSED_HEADERS, bound_cells, percent, unused_cells};
 use crate::cli::output::naming::Names;
 use crate::cli::output::sheet::{Cell, Sheet};
 use crate::client::objects::{name_of, text_at};
@@ -35,16 +35,25 @@ pub struct Layout<'a> {
     pub shows_namespace: bool,
     pub containers: bool,
     pub is_wide: bool,
+    pub shows_unused: bool,
     pub names: &'a Names,
-    /// One for each object whose spec could be read.
-    pub specs: &'a [Group],
+    /// By member, namespace and name, for each object whose spec could be read.
+    pub specs: BTreeMap<[&'a str; 3], &'a Group>,
 }
 
 impl Layout<'_> {
+    pub fn spec_of<'a>(&'a self, item: &'a Value) -> Option<&'a Group> {
+        let (member, namespace, name) =
+            (member_of(item), text_at(item, "/metadata/namespace"), name_of(item));
+        // The config file can have equal names end in their member's.
+        let plain: Option<&str> = name.strip_suffix(member).and_then(|it| it.strip_suffix('.'));
+        [name]
+            .into_iter()
+            .chain(plain)
+            .find_map(|it| self.specs.get(&[member, namespace, it]).copied())
+    }
+
     pub fn objects(&self, items: &[(Amounts, Value)]) -> Sheet {
-        let specs: BTreeMap<[&str; 3], &Group> = (self.specs.iter())
-            .map(|it| ([&*it.key.cluster, &it.key.namespace, &it.key.name], it))
-            .collect();
         let name: &str = if self.containers { "POD" } else { "NAME" };
         let mut headers: Vec<&str> = self.leading(["CLUSTER", "NAMESPACE", name, "NAME"]).collect();
         headers.extend(USAGE_HEADERS);
@@ -55,14 +64,12 @@ impl Layout<'_> {
             (Kind::Node, true) => &["CPU%", "MEMORY%", "CPU-ALLOC", "MEMORY-ALLOC"],
         });
         headers.extend(self.is_wide.then_some("SAMPLED"));
+        headers.extend(UNUSED_HEADERS.into_iter().filter(|_| self.shows_unused));
         let mut rows: Vec<Vec<Cell>> = Vec::new();
         for (amounts, item) in items {
             let (member, namespace, name) =
                 (member_of(item), text_at(item, "/metadata/namespace"), name_of(item));
-            // The config file can have equal names end in their member's.
-            let plain: Option<&str> = name.strip_suffix(member).and_then(|it| it.strip_suffix('.'));
-            let spec =
-                [name].into_iter().chain(plain).find_map(|it| specs.get(&[member, namespace, it]));
+            let spec: Option<&Group> = self.spec_of(item);
             let whole = || vec![("", *amounts)];
             for (container, amounts) in
                 parts(item).filter(|_| self.containers).unwrap_or_else(whole)
@@ -70,8 +77,9 @@ impl Layout<'_> {
                 let leading = self.leading([self.names.shown(member), namespace, name, container]);
                 let mut row: Vec<Cell> =
                     leading.map(Cell::text).chain(Cell::usage(amounts)).collect();
-                row.extend(self.spec_cells(spec.copied()));
+                row.extend(self.spec_cells(spec));
                 row.extend(self.is_wide.then(|| Cell::text(text_at(item, "/timestamp"))));
+                row.extend(unused_cells(spec).into_iter().filter(|_| self.shows_unused));
                 rows.push(row);
             }
         }
