@@ -1,4 +1,4 @@
-//! Every constant of the cache, with its reason. `docs/performance.md` has what each heuristic gains.
+//! Every constant of the cache, with its reason. `docs/architecture.md` has what each heuristic is for.
 
 use std::time::Duration;
 
