@@ -97,7 +97,7 @@ impl Agent {
     fn keep(
         &self,
         replica: String,
-        socket: websocket::Socket,
+        socket: websocket::Upgraded,
         tunnels: Arc<watch::Sender<Vec<Linked>>>,
     ) {
         let since = Instant::now();

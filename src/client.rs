@@ -14,7 +14,7 @@ mod proxy_variables;
 pub mod reply;
 mod session;
 pub mod tls;
-mod transport;
+pub mod transport;
 pub mod tunnel;
 mod verifier;
 

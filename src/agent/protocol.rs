@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, Method, Request, header};
 
-use super::websocket::{self, Socket};
+use super::websocket::{self, Upgraded};
 use crate::client::Client;
 use crate::client::access::Access;
 use crate::model::failure::Failure;
@@ -33,7 +33,7 @@ pub async fn dial(
     client: &Client,
     name: &str,
     known: &[String],
-) -> Result<(String, Socket), Failure> {
+) -> Result<(String, Upgraded), Failure> {
     let path: String = format!("/apis/metrics.k8s.io/v1beta1/agents/{}/proxy", url_escaped(name));
     let request = |method: Method| {
         Request::builder().method(method).uri(&path).header(REPLICAS_HEADER, known.join(","))
@@ -42,7 +42,8 @@ pub async fn dial(
         .header(header::SEC_WEBSOCKET_VERSION, "13")
         .header(header::SEC_WEBSOCKET_KEY, websocket::new_key())
         .header(header::SEC_WEBSOCKET_PROTOCOL, PROTOCOL);
-    let (headers, socket): (HeaderMap, Socket) = match client.upgrade(handshake, WEBSOCKET).await {
+    let (headers, socket): (HeaderMap, Upgraded) = match client.upgrade(handshake, WEBSOCKET).await
+    {
         Ok((headers, socket)) => (headers, websocket::as_client(Box::new(socket))),
         // An older server, or a role that allows only `create`, needs the plain upgrade.
         Err(refusal) if refusal.has_code(400) || refusal.has_code(403) => {

@@ -6,18 +6,16 @@ use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, TryStreamExt, future};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
+
+use crate::client::transport::Socket;
 
 /// Far more than either end writes at once.
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
-
-pub type Socket = Box<dyn Duplex>;
+/// A connection that has left HTTP.
+pub type Upgraded = Box<dyn Socket>;
 
 pub fn new_key() -> String {
     BASE64_STANDARD.encode(fastrand::u128(..).to_le_bytes())
@@ -31,11 +29,11 @@ pub fn accept_key(key: &[u8]) -> String {
     ))
 }
 
-pub fn as_client(upgraded: Socket) -> Socket {
+pub fn as_client(upgraded: Upgraded) -> Upgraded {
     as_bytes(ClientBuilder::new().limits(limits()).take_over(upgraded))
 }
 
-pub fn as_server(upgraded: Socket) -> Socket {
+pub fn as_server(upgraded: Upgraded) -> Upgraded {
     as_bytes(ServerBuilder::new().limits(limits()).serve(upgraded))
 }
 
@@ -43,7 +41,7 @@ fn limits() -> Limits {
     Limits::default().max_payload_len(Some(MAX_MESSAGE_BYTES))
 }
 
-fn as_bytes(messages: WebSocketStream<Socket>) -> Socket {
+fn as_bytes(messages: WebSocketStream<Upgraded>) -> Upgraded {
     let (sink, stream) = messages.split();
     let payload = |message: Message| {
         future::ok(message.is_binary().then(|| Bytes::from(message.into_payload())))

@@ -225,8 +225,9 @@ async fn missing_rights(site: &Site, deployment: &Value) -> anyhow::Result<Vec<S
         &arguments(deployment).map(str::to_owned).collect::<Vec<String>>(),
     )?;
     for binding in objects.iter().filter(|it| it["subjects"][0]["name"] == NAME) {
-        let is_bound =
-            |it: &&Value| it["rules"].is_array() && binding["roleRef"]["name"] == name_of(it);
+        let is_bound = |it: &&Value| {
+            binding["roleRef"]["kind"] == it["kind"] && binding["roleRef"]["name"] == name_of(it)
+        };
         let Some(role) = objects.iter().find(is_bound) else { continue };
         let namespace: &str = text_at(binding, "/metadata/namespace");
         for rule in list(&role["rules"]) {

@@ -180,13 +180,16 @@ mod tests {
             name in "[a-z_:][a-z0-9_:]{0,5}",
             labels in prop::collection::vec(("[a-z_]{1,3}", "[a-z0-9é{}\"\\\\,=# \n]{0,8}"), 0..4),
             value in prop::num::f64::NORMAL,
-            tail in "( [0-9]{1,13})?( # \\{a=\"b\"\\} 1)?",
+            time in prop::option::of(0..10_000_000_000_000_u64),
+            exemplar in "( # \\{a=\"b\"\\} 1)?",
         ) {
             let escape = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
             let pairs: Vec<String> = labels.iter().map(|(key, text)| format!("{key}=\"{}\"", escape(text))).collect();
-            let line = format!("{name}{{{}}} {value:e}{tail}", pairs.join(","));
-            let labels: Vec<(&str, &str)> = labels.iter().map(|(key, text)| (key.as_str(), text.as_str())).collect();
-            prop_assert_eq!(parse_line(&line), sample(&name, &labels, value));
+            let stamp = time.map(|it| format!(" {it}")).unwrap_or_default();
+            let line = format!("{name}{{{}}} {value:e}{stamp}{exemplar}", pairs.join(","));
+            let labels = labels.iter().map(|(key, text)| (key.into(), text.into())).collect();
+            let expected = Line::Sample { name: name.as_str().into(), labels, value, time: time.map(|it| it as f64) };
+            prop_assert_eq!(parse_line(&line), Some(expected));
         }
     }
 }

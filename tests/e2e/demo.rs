@@ -30,7 +30,8 @@ const OUTCOMES: [(&str, &[&str]); 9] = [
     (
         "metrics metrics",
         &[
-            "MEMBERS\nqueue_length (external) max - europe,us\nrequests_per_second pods mean - asia,edge,europe,us",
+            "MEMBERS\nqueue_length (external) max - europe,us\nrequests_per_second ",
+            "pods mean - asia,edge,europe,us",
         ],
     ),
     ("metrics clusters", &["asia demo Ready", "agent", "metrics(scraped)"]),

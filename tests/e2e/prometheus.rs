@@ -173,7 +173,7 @@ async fn one_store_serves_the_fleet() {
         drop(store.process);
         server.settles(WEB_HITS, "503").await;
         let (_, names) = fleet_metrics(&format!("{listing} --member-timeout=2s")).await;
-        assert!(names.contains("a, b") && names.contains("could not be listed"), "{names}");
+        assert!(names.contains("a, b") && names.contains("cannot be listed"), "{names}");
     }
 }
 

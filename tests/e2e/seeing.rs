@@ -148,7 +148,7 @@ async fn clusters_and_top_work_where_only_the_image_was_changed() {
     );
     assert!(
         rows[2].starts_with("expired karmada Failing - -")
-            && rows[2].ends_with("wrong or have expired"),
+            && rows[2].ends_with("renew its credentials"),
         "{table}"
     );
     assert_eq!(rows[3], "resting karmada NotReady - - - - - none not Ready: Probed");

@@ -15,7 +15,7 @@ use crate::agent::protocol::{
     replicas_in,
 };
 use crate::agent::replicas::Replicas;
-use crate::agent::websocket::{self, Socket};
+use crate::agent::websocket::{self, Upgraded};
 use crate::client::tunnel::Tunnel;
 use crate::model::failure::Failure;
 use crate::pacing::jittered;
@@ -165,7 +165,7 @@ impl Claim {
         upgrade: OnUpgrade,
     ) -> Result<String, Failure> {
         let upgraded = upgrade.await.map_err(|error| Failure::unreachable(&error))?;
-        let socket: Socket = Box::new(TokioIo::new(upgraded));
+        let socket: Upgraded = Box::new(TokioIo::new(upgraded));
         let (tunnel, connection) =
             Tunnel::open(if self.is_websocket { websocket::as_server(socket) } else { socket })
                 .await?;

@@ -116,9 +116,13 @@ fn as_text(body: &[u8]) -> Cow<'_, str> {
 }
 
 fn describe(failure: &Failure) -> String {
-    let cure: &str =
-        if failure.has_code(403) { "; see manifests/member/scraping.yaml" } else { "" };
-    format!("{}{cure}", failure.summary())
+    match failure {
+        Failure::OverMemory | Failure::RateLimited => failure.with_cure(),
+        _ if failure.has_code(403) => {
+            format!("{}; see manifests/member/scraping.yaml", failure.summary())
+        }
+        _ => failure.summary(),
+    }
 }
 
 /// A UID, so that a pod's successor of the same name starts afresh, and a path. Each interval has its

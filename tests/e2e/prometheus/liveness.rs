@@ -142,9 +142,9 @@ async fn a_member_that_the_store_knows_by_another_name_is_not_taken_for_idle() {
     folder.write("config", config(entry.clone()));
     let server = Server::standalone_in(folder, "--config=config --max-age=1s").await;
     let refusal = server.get(WEB_HITS).await;
-    assert!(refusal.code == 503 && refusal.text().contains("see clusterNames"), "{refusal:?}");
+    assert!(refusal.code == 503 && refusal.text().contains("and clusterNames"), "{refusal:?}");
     let status = async || server.get(&format!("{METRICS}/clusters")).await.text();
-    eventually("the status", true, async || status().await.contains("see clusterNames")).await;
+    eventually("the status", true, async || status().await.contains("and clusterNames")).await;
 
     entry["clusterNames"] = json!({"b": "prod-west"});
     server.folder.write("config", config(entry));

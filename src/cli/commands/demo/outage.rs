@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::picture::{Outcome, Picture};
+use super::picture::{Picture, Reaction};
 use super::scaler::{Scaler, ask};
 use super::shop::REQUESTS;
 use crate::client::Client;
@@ -75,16 +75,16 @@ pub async fn play(mut serve: ServeFlags) -> anyhow::Result<()> {
             let pods: String = format!("pods/*/{REQUESTS}?labelSelector=app%3Dweb");
             let values: [f64; 2] =
                 [ask(&client, "shop", &total).await?, ask(&client, "shop", &pods).await?];
-            let outcomes: [Outcome; 2] = [0, 1].map(|at| {
+            let reactions: [Reaction; 2] = [0, 1].map(|at| {
                 scalers[at].follow(Duration::from_secs(60) * minute, values[at]);
                 let replicas: usize = scalers[at].replicas;
-                Outcome {
+                Reaction {
                     value: values[at],
                     replicas,
                     stranded: if is_lost { split(replicas)[1] } else { 0 },
                 }
             });
-            say(picture.row(minute, load, outcomes));
+            say(picture.row(minute, load, reactions));
             minute += 1;
         }
     }

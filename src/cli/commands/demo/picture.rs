@@ -2,7 +2,7 @@
 
 /// What one autoscaler read, and what it made of that.
 #[derive(Clone, Copy)]
-pub struct Outcome {
+pub struct Reaction {
     pub value: f64,
     pub replicas: usize,
     /// Those of the replicas that are in a lost member.
@@ -35,11 +35,11 @@ impl Picture {
         format!("───  {text}")
     }
 
-    /// `outcomes` are those with our value and with a plain sum.
-    pub fn row(&mut self, minute: u32, load: f64, outcomes: [Outcome; 2]) -> String {
+    /// `reactions` are those with our value and with a plain sum.
+    pub fn row(&mut self, minute: u32, load: f64, reactions: [Reaction; 2]) -> String {
         let needed = (load / self.target).ceil() as usize;
         let [ours, plain] = [0, 1].map(|at| {
-            let Outcome { value, replicas, stranded } = outcomes[at];
+            let Reaction { value, replicas, stranded } = reactions[at];
             let is_short: bool = replicas - stranded < needed;
             self.minutes_short[at] += u32::from(is_short);
             format!(
