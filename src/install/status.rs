@@ -116,8 +116,8 @@ pub async fn own_report(site: &Site) -> Option<Value> {
     report["inventories"].is_array().then_some(report)
 }
 
-/// For a server that `enable` did not install, as when only the image was changed: the Service behind
-/// `metrics.k8s.io`, and what is wrong with the APIServices.
+/// For a server that `enable` did not install, as when only the image was changed: where it
+/// runs, and what is wrong with the APIServices.
 pub async fn examine_other(site: &Site) -> anyhow::Result<(String, Vec<Diagnosis>)> {
     let mut found: Vec<(Value, Option<Value>)> = Vec::new();
     for wanted in manifests::api_services(site, &Choices::default())? {
@@ -125,8 +125,9 @@ pub async fn examine_other(site: &Site) -> anyhow::Result<(String, Vec<Diagnosis
         found.push((wanted, current));
     }
     let own = found.iter().find(|(wanted, _)| wanted["spec"]["group"] == "metrics.k8s.io");
-    let service: String =
-        own.and_then(|it| it.1.as_ref()).map(api_services::target).unwrap_or_default();
+    let Some(service) = own.and_then(|it| it.1.as_ref()).map(api_services::target) else {
+        return Ok(("standalone, with no control plane".to_owned(), Vec::new()));
+    };
     let diagnose = |(wanted, current): &(Value, Option<Value>)| {
         let cause: String = match current {
             Some(it) if api_services::target(it) == service => api_services::unavailability(it)?,
@@ -139,7 +140,7 @@ pub async fn examine_other(site: &Site) -> anyhow::Result<(String, Vec<Diagnosis
         })
     };
     let findings: Vec<Diagnosis> = found.iter().filter_map(diagnose).collect();
-    Ok((service, findings))
+    Ok((format!("behind {service}"), findings))
 }
 
 pub fn refused_config(report: &Value) -> Option<Diagnosis> {

@@ -66,7 +66,7 @@ impl Refusal {
         };
         let (problem, cure): (String, String) = match self {
             Self::Other(error) => return error,
-            Self::NeverKnown(None) => (unknown(), "mend that inventory, or take it out of --inventory".into()),
+            Self::NeverKnown(None) => (unknown(), "if it cannot be mended, take it out of --inventory".into()),
             Self::NeverKnown(Some(member)) => {
                 let wait: &str = if is_total { "; one that is not Ready is left out after --max-hold" } else { "" };
                 let cure = "leave it out with a rule's `members` or with `members.exclude`";

@@ -84,6 +84,15 @@ async fn every_command_that_a_newcomer_is_shown_works() {
         assert!(expected.iter().all(|it| shown.contains(it)), "{line}: {shown}");
     }
 
+    assert_eq!(
+        shell("fleet-metrics status").await,
+        "enabled\nserver: standalone, with no control plane"
+    );
+    assert_eq!(
+        shell("fleet-metrics autoscalers").await,
+        "No autoscalers found in namespace default."
+    );
+
     let count = async || {
         shell("kubectl top pods -n shop -l app=web --no-headers").await.matches("web-").count()
     };

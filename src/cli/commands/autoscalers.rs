@@ -133,7 +133,12 @@ pub async fn run(flags: AutoscalersFlags, defaults: ServeFlags) -> anyhow::Resul
                 examined.iter().flat_map(|it| it.findings(&known)).collect();
             match flags.output {
                 Some(_) => say_json(&serde_json::json!({"items": findings})),
-                None if findings.is_empty() => say("No autoscalers found."),
+                None if findings.is_empty() && flags.all_namespaces => say("No autoscalers found."),
+                None if findings.is_empty() => {
+                    let namespace: &str =
+                        flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
+                    say_safely(&format!("No autoscalers found in namespace {namespace}."));
+                }
                 None => print(&findings, &backend),
             }
         }

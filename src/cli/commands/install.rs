@@ -234,8 +234,8 @@ pub async fn status(flags: SiteFlags) -> ExitCode {
         let mut findings: Option<Vec<status::Diagnosis>> = status::examine(&site).await?;
         let Some(report) = status::own_report(&site).await else { return Ok(findings) };
         if findings.is_none() {
-            let (service, found) = status::examine_other(&site).await?;
-            remarks.push(format!("server: behind {service}"));
+            let (place, found) = status::examine_other(&site).await?;
+            remarks.push(format!("server: {place}"));
             findings = Some(found);
         }
         findings.get_or_insert_default().extend(status::refused_config(&report));
