@@ -51,7 +51,8 @@ for pid in $servers; do
 done
 echo "ok: $(wc -w <<<"$servers") pods run with their service account, as 65532, and read-only"
 host get --raw "/api/v1/namespaces/fleet-metrics/services/fleet-metrics:metrics/proxy/metrics" >metrics.out
-grep -qx 'fleet_metrics_memory_limit_bytes{for="members"} 805306368' metrics.out || fail "the container's limit was not read"
+# The pools together get half of its 2Gi.
+awk '/^fleet_metrics_memory_limit_bytes/ { sum += $2 } END { exit sum != 2^30 }' metrics.out || fail "the container's limit was not read"
 
 before=$(pods_of fleet-metrics)
 while [ ! -e rolled ]; do
