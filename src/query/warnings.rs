@@ -79,7 +79,12 @@ impl<'a> Warnings<'a> {
                 warnings.add(&member.name, (effect, trouble), age).cure = reason.cure();
             }
             for sample in member.view.iter().flat_map(|view| &view.samples.missing) {
-                let own: Effect = sample.stale_for.map_or(Effect::LeftOut, |_| Effect::Stale);
+                // A total estimates single pods of a member that is read.
+                let own: Effect = match (sample.stale_for, member.estimate) {
+                    (Some(_), _) => Effect::Stale,
+                    (None, Some(_)) => Effect::Estimated,
+                    (None, None) => Effect::LeftOut,
+                };
                 let key = (
                     if is_estimated { effect } else { own },
                     Trouble::Incomplete(sample.cause.clone()),
