@@ -21,7 +21,7 @@ test-node: tools
 	$(MAKE) image
 	tests/node/run target/release/fleet-metrics target/fleet-metrics-image.tar
 
-# Optional: SCENARIOS="paced sizes reaction standard totals large largest shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
+# Optional: SCENARIOS="paced sizes reaction standard totals large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
 bench: tools
 	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
 

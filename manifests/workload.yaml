@@ -50,7 +50,7 @@ spec:
           ports:
             - {name: https, containerPort: 8443}
             - {name: metrics, containerPort: 8080}
-          # Enough for 200,000 pods and 6,800 autoscalers; docs/performance.md has the sizing rule.
+          # For about 200,000 pods and 6,800 autoscalers; docs/performance.md has the sizing rule.
           resources:
             requests: {cpu: 200m, memory: 192Mi}
             # Half of this is the default --memory-limit, and enough for two million pods.

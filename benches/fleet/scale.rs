@@ -1,4 +1,4 @@
-//! Millions of pods, awkward shapes, and a soak.
+//! Two million pods, awkward shapes, and a soak.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -50,23 +50,6 @@ pub async fn large() {
         ours.usage().take_peak() - before,
     );
     drop(unread);
-}
-
-/// How far one replica goes: ten million pods, and an autoscaler for every 30.
-pub async fn largest() {
-    let layout = Layout { members: 500, namespaces: 33_334, ..STANDARD };
-    let (fleet, mut report) = (layout.start().await, Report::default());
-    let began = Instant::now();
-    let ours = Subject::start(&fleet, None, "--memory-limit=8Gi").await;
-    report.add(&ours, "time from start to whole answers (s)", began.elapsed().as_secs_f64());
-    report.add(&ours, "CPU until then (s)", ours.usage().cpu().as_secs_f64());
-    report.add(&ours, "peak memory until then (MiB)", ours.usage().take_peak());
-    let probes: Vec<Probe> = layout.probes(Work::Usage);
-    let measured: Measured = measure(&fleet, &ours, &probes, Pace::FlatOut, [90, 45]).await;
-    report.add(&ours, "CPU per autoscaler query at saturation (ms)", measured.cpu_ms_per_query);
-    report.add(&ours, "answers flagged while the cache filled", measured.flagged_in_warm_up as f64);
-    report.add(&ours, "rate of that (a second)", measured.per_second);
-    report.add(&ours, "peak memory under that load (MiB)", measured.peak_mib);
 }
 
 /// Runs `task`, and meanwhile times a query and the readiness probe. Returns their p99.
