@@ -31,14 +31,14 @@ enum Effect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Trouble {
+enum Symptom {
     NotReady,
     Unreadable(String),
     /// Some of its objects have no sample.
     Incomplete(String),
 }
 
-/// Members with the same trouble share one warning.
+/// Members with the same symptom share one warning.
 #[derive(Debug, Default)]
 struct Affected<'a> {
     members: Vec<&'a str>,
@@ -49,7 +49,7 @@ struct Affected<'a> {
 
 #[derive(Debug, Default)]
 pub struct Warnings<'a> {
-    troubles: BTreeMap<(Effect, Trouble), Affected<'a>>,
+    symptoms: BTreeMap<(Effect, Symptom), Affected<'a>>,
     /// About no one member.
     notes: Vec<String>,
 }
@@ -71,12 +71,12 @@ impl<'a> Warnings<'a> {
                 (_, None) => Effect::LeftOut,
             };
             if let Some(reason) = &member.reason {
-                let trouble: Trouble = match reason {
-                    Reason::NotReady(..) => Trouble::NotReady,
-                    other => Trouble::Unreadable(other.to_string()),
+                let symptom: Symptom = match reason {
+                    Reason::NotReady(..) => Symptom::NotReady,
+                    other => Symptom::Unreadable(other.to_string()),
                 };
                 let age = member.view.as_ref().map(|view| now - view.samples.sent_at);
-                warnings.add(&member.name, (effect, trouble), age).cure = reason.cure();
+                warnings.add(&member.name, (effect, symptom), age).cure = reason.cure();
             }
             for sample in member.view.iter().flat_map(|view| &view.samples.missing) {
                 // A total estimates single pods of a member that is read.
@@ -87,7 +87,7 @@ impl<'a> Warnings<'a> {
                 };
                 let key = (
                     if is_estimated { effect } else { own },
-                    Trouble::Incomplete(sample.cause.clone()),
+                    Symptom::Incomplete(sample.cause.clone()),
                 );
                 warnings.add(&member.name, key, sample.stale_for).cure =
                     Some("if this lasts, check those pods or nodes");
@@ -100,10 +100,10 @@ impl<'a> Warnings<'a> {
     fn add(
         &mut self,
         member: &'a str,
-        key: (Effect, Trouble),
+        key: (Effect, Symptom),
         age: Option<Duration>,
     ) -> &mut Affected<'a> {
-        let affected: &mut Affected<'a> = self.troubles.entry(key).or_default();
+        let affected: &mut Affected<'a> = self.symptoms.entry(key).or_default();
         // A member may have been asked more than once.
         if affected.members.last() != Some(&member) {
             affected.members.push(member);
@@ -123,24 +123,24 @@ impl<'a> Warnings<'a> {
 
     fn lines(&self, tells_effect: bool) -> Vec<String> {
         let mut lines: Vec<String> = Vec::new();
-        for ((effect, trouble), Affected { members, oldest, cure }) in
-            self.troubles.iter().take(MAX_CAUSES)
+        for ((effect, symptom), Affected { members, oldest, cure }) in
+            self.symptoms.iter().take(MAX_CAUSES)
         {
             let [is, has, its, it] = match members.len() {
                 1 => ["is", "has", "its", "it is"],
                 _ => ["are", "have", "their", "they are"],
             };
             let short = |cause: &str| printable(cause, MAX_CAUSE_LENGTH);
-            let happened: String = match trouble {
-                Trouble::NotReady => format!("{is} not Ready"),
-                Trouble::Unreadable(cause) => format!("cannot be read ({})", short(cause)),
-                Trouble::Incomplete(cause) => format!("{has} samples missing ({})", short(cause)),
+            let happened: String = match symptom {
+                Symptom::NotReady => format!("{is} not Ready"),
+                Symptom::Unreadable(cause) => format!("cannot be read ({})", short(cause)),
+                Symptom::Incomplete(cause) => format!("{has} samples missing ({})", short(cause)),
             };
-            let done: String = match (effect, trouble) {
+            let done: String = match (effect, symptom) {
                 _ if !tells_effect => String::new(),
                 (Effect::Estimated, _) => format!(", so {its} part is estimated"),
                 (Effect::Stale, _) => format!(", so data {}s old is used", oldest.as_secs()),
-                (_, Trouble::Incomplete(_)) => ", so those are left out".to_owned(),
+                (_, Symptom::Incomplete(_)) => ", so those are left out".to_owned(),
                 (Effect::Missing | Effect::LeftOut, _) => format!(", so {it} left out"),
             };
             lines.push(format!(
@@ -149,7 +149,7 @@ impl<'a> Warnings<'a> {
                 cure.unwrap_or(SEE_CLUSTERS)
             ));
         }
-        let others = self.troubles.values().skip(MAX_CAUSES).flat_map(|it| &it.members);
+        let others = self.symptoms.values().skip(MAX_CAUSES).flat_map(|it| &it.members);
         let others: Vec<&str> = Vec::from_iter(BTreeSet::from_iter(others.copied()));
         if !others.is_empty() {
             lines.push(format!(
@@ -182,7 +182,7 @@ mod tests {
         let failing: Vec<_> = (0..900).map(|n| (format!("{n:063}"), cause(n))).collect();
         let mut warnings = Warnings::default();
         for (name, cause) in &failing {
-            warnings.add(name, (Effect::LeftOut, Trouble::Unreadable(cause.clone())), None);
+            warnings.add(name, (Effect::LeftOut, Symptom::Unreadable(cause.clone())), None);
         }
         let lines = warnings.for_answer();
         assert!(lines.concat().len() < 4096 && !lines.concat().contains('\n'));
@@ -193,10 +193,10 @@ mod tests {
     #[test]
     fn a_warning_says_what_happened_what_was_done_and_the_cure() {
         let mut warnings = Warnings::default();
-        let forbidden = Trouble::Unreadable("HTTP 403 Forbidden".to_owned());
+        let forbidden = Symptom::Unreadable("HTTP 403 Forbidden".to_owned());
         warnings.add("us", (Effect::Estimated, forbidden), None).cure = Some("grant the role");
         for (name, age) in [("asia", 12), ("edge", 7)] {
-            let key = (Effect::Stale, Trouble::Incomplete("no answer in time".to_owned()));
+            let key = (Effect::Stale, Symptom::Incomplete("no answer in time".to_owned()));
             warnings.add(name, key, Some(Duration::from_secs(age))).cure = Some("check those");
         }
         assert_eq!(

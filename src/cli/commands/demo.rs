@@ -20,7 +20,7 @@ use crate::server::startup::flags::ServeFlags;
 use crate::server::startup::running::Signals;
 use crate::server::startup::standalone;
 use crate::terminal::{say, shell_word};
-use control_plane::{Documents, SimControlPlane};
+use control_plane::{SimControlPlane, SimObjects};
 use shop::{AGENT_MEMBER, SCRAPED_MEMBER, Shop};
 
 /// Each stands for one sync period of the autoscalers.
@@ -44,7 +44,7 @@ pub async fn run(flags: DemoFlags, mut serve: ServeFlags) -> anyhow::Result<()> 
     if flags.outage {
         return outage::play(serve).await;
     }
-    let (signals, mut shop, documents) = (Signals::new()?, Shop::open()?, Documents::default());
+    let (signals, mut shop, documents) = (Signals::new()?, Shop::open()?, SimObjects::default());
     let options = &mut serve.members;
     (options.accept_agents, options.scrape_kubelets, options.scrape_pods) = (true, true, true);
     options.scrape_interval = TICK;

@@ -25,14 +25,14 @@ pub enum ResultForm<'a> {
     Rule(Option<&'a str>),
 }
 
-pub struct Items<'a> {
+pub struct ResultItems<'a> {
     pub asked: &'a MetricQuery<'a>,
     pub form: ResultForm<'a>,
     pub nature: Nature,
     pub rule: ReadingRule,
 }
 
-impl Items<'_> {
+impl ResultItems<'_> {
     pub fn object_label(&self) -> Option<&str> {
         match self.form {
             ResultForm::Rule(label) => label,

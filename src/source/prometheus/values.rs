@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::catalog::{MetricNames, NAMESPACE_LABEL, Origin};
-use super::items::{Items, ResultForm};
+use super::items::{ResultForm, ResultItems};
 use super::liveness::Pulse;
 use super::losses::{self, LostSeries};
 use super::metric_query::MetricQuery;
@@ -63,7 +63,7 @@ impl<'a> MetricQuery<'a> {
     pub async fn fetch(&self, progress: &FetchProgress) -> Fetched {
         let reader = |form: ResultForm<'a>, promql: &Promql| {
             let nature = Nature { merge: promql.traits.merge, is_fleet_wide: promql.is_fleet_wide };
-            Items { asked: self, form, nature, rule: progress.rule }
+            ResultItems { asked: self, form, nature, rule: progress.rule }
         };
         if let Some(NamedQuery { query, is_fleet_wide, traits, .. }) = self.named() {
             let is_shared: bool = self.view.cluster_label().is_some()
@@ -168,7 +168,12 @@ impl<'a> MetricQuery<'a> {
         }
     }
 
-    async fn read(&self, promql: &Promql, items: Items<'_>, progress: &FetchProgress) -> Fetched {
+    async fn read(
+        &self,
+        promql: &Promql,
+        items: ResultItems<'_>,
+        progress: &FetchProgress,
+    ) -> Fetched {
         let seen: Observation<'_> = self.view.observe(promql, progress).await?;
         let label: Option<&str> = items.object_label();
         let mut wanted: Vec<(&str, &str)> = Vec::new();

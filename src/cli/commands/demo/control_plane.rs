@@ -17,12 +17,12 @@ use crate::server::{App, respond};
 const AUTOSCALING: &str = "/apis/autoscaling/v2";
 
 /// By path.
-pub type Documents = Arc<Mutex<HashMap<String, Value>>>;
+pub type SimObjects = Arc<Mutex<HashMap<String, Value>>>;
 
 #[derive(Clone)]
 pub struct SimControlPlane {
     pub app: Arc<App>,
-    pub documents: Documents,
+    pub documents: SimObjects,
 }
 
 impl Handler for SimControlPlane {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::picture::{Picture, Reaction};
-use super::scaler::{Scaler, ask};
+use super::scaler::{SimAutoscaler, ask};
 use super::shop::REQUESTS;
 use crate::client::Client;
 use crate::informer::Progress;
@@ -23,19 +23,19 @@ const STEP: Duration = Duration::from_millis(2_500);
 const TARGET: f64 = 50.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Condition {
+enum Fate {
     Well,
     MetricsFail,
     Lost,
 }
 
-/// Each act's minutes, its load, the condition of the second member, and its caption.
-const ACTS: [(u32, f64, Condition, &str); 5] = [
-    (2, 400.0, Condition::Well, "europe and us share the load"),
-    (7, 400.0, Condition::MetricsFail, "the metrics of us stop answering"),
-    (3, 600.0, Condition::MetricsFail, "the load rises by half"),
-    (4, 600.0, Condition::Lost, "us is lost; its traffic moves to europe, and its replicas stay"),
-    (7, 600.0, Condition::Well, "us is back"),
+/// Each act's minutes, its load, what becomes of the second member, and its caption.
+const ACTS: [(u32, f64, Fate, &str); 5] = [
+    (2, 400.0, Fate::Well, "europe and us share the load"),
+    (7, 400.0, Fate::MetricsFail, "the metrics of us stop answering"),
+    (3, 600.0, Fate::MetricsFail, "the load rises by half"),
+    (4, 600.0, Fate::Lost, "us is lost; its traffic moves to europe, and its replicas stay"),
+    (7, 600.0, Fate::Well, "us is back"),
 ];
 
 pub async fn play(mut serve: ServeFlags) -> anyhow::Result<()> {
@@ -43,25 +43,25 @@ pub async fn play(mut serve: ServeFlags) -> anyhow::Result<()> {
     serve.members.max_stale = Duration::ZERO;
     let start = |name: &str| SimMember::start(name, World::default(), Duration::ZERO);
     let members: [SimMember; 2] = [start("europe")?, start("us")?];
-    let (inventory, listings) = watch::channel(listing(&members, Condition::Well));
+    let (inventory, listings) = watch::channel(listing(&members, Fate::Well));
     let (server, access) =
         standalone::start(&serve, vec![Inventory::new("demo", listings)], |app| app)?;
     server.fleet.clusters.until_ready().await;
     let client = Client::new(Ok(&access));
     // Only the first scales the pods. The second shows what would have happened.
-    let mut scalers: [Scaler; 2] =
-        [(); 2].map(|()| Scaler::new((ACTS[0].1 / TARGET) as usize, TARGET));
+    let mut scalers: [SimAutoscaler; 2] =
+        [(); 2].map(|()| SimAutoscaler::new((ACTS[0].1 / TARGET) as usize, TARGET));
     let (mut picture, mut minute): (Picture, u32) = (Picture::new(TARGET), 0);
     say(picture.heading());
-    for (minutes, load, condition, caption) in ACTS {
+    for (minutes, load, fate, caption) in ACTS {
         say(Picture::caption(caption));
-        match condition {
-            Condition::Well => members[1].recover(),
-            Condition::MetricsFail => members[1].fail(Fault::Status(503), Reach::Metrics),
-            Condition::Lost => members[1].fail(Fault::Refuse, Reach::Everything),
+        match fate {
+            Fate::Well => members[1].recover(),
+            Fate::MetricsFail => members[1].fail(Fault::Status(503), Reach::Metrics),
+            Fate::Lost => members[1].fail(Fault::Refuse, Reach::Everything),
         }
-        inventory.send_replace(listing(&members, condition));
-        let is_lost: bool = condition == Condition::Lost;
+        inventory.send_replace(listing(&members, fate));
+        let is_lost: bool = fate == Fate::Lost;
         for _ in 0..minutes {
             let loads: [f64; 2] = if is_lost { [load, 0.0] } else { [load / 2.0; 2] };
             for ((member, replicas), load) in
@@ -92,11 +92,11 @@ pub async fn play(mut serve: ServeFlags) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn listing(members: &[SimMember; 2], condition: Condition) -> Listing {
+fn listing(members: &[SimMember; 2], fate: Fate) -> Listing {
     let mut specs = members
         .each_ref()
         .map(|it| MemberSpec::new(&it.name, Presence::Wanted(Ok(Arc::new(it.access())))));
-    if condition == Condition::Lost {
+    if fate == Fate::Lost {
         specs[1].presence = Presence::NotReady(Unready::because("it cannot be reached"));
     }
     Listing { members: specs.into(), progress: Progress::LISTED }

@@ -12,13 +12,13 @@ use crate::client::reply::Limits;
 use crate::client::{Client, JSON};
 use crate::model::quantity::Quantity;
 
-pub struct Scaler {
+pub struct SimAutoscaler {
     pub replicas: usize,
     target: f64,
     stabilizer: Stabilizer,
 }
 
-impl Scaler {
+impl SimAutoscaler {
     pub fn new(replicas: usize, target: f64) -> Self {
         Self { replicas, target, stabilizer: Stabilizer::default() }
     }

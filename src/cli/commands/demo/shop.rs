@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::scaler::{Scaler, ask};
+use super::scaler::{SimAutoscaler, ask};
 use crate::autoscaler::stabilizer::SYNC_PERIOD;
 use crate::client::Client;
 use crate::sim::SimMember;
@@ -174,7 +174,7 @@ pub struct Shop {
     pub members: Vec<SimMember>,
     pub services: [Service; 6],
     /// One for each service.
-    scalers: [Scaler; 6],
+    scalers: [SimAutoscaler; 6],
     /// The member, namespace and name of each pod.
     pods: BTreeSet<(String, &'static str, String)>,
 }
@@ -195,7 +195,8 @@ impl Shop {
         let mut shop = Self {
             members: members.collect::<anyhow::Result<_>>()?,
             services: SERVICES,
-            scalers: SERVICES.map(|it| Scaler::new(it.replicas, it.scaling.map_or(1.0, |it| it.1))),
+            scalers: SERVICES
+                .map(|it| SimAutoscaler::new(it.replicas, it.scaling.map_or(1.0, |it| it.1))),
             pods: BTreeSet::new(),
         };
         shop.place(0);
