@@ -41,17 +41,22 @@ fn part(name: &str, query: &str) -> String {
     format!(r#"label_replace({query}, "{PART}", "{name}", "", "")"#)
 }
 
-/// Each member's newest good scrape, the targets that are down, and the time.
+/// Each member's newest good scrape, the members that have only failed ones, and the time.
 pub fn scrapes_query(cluster_label: Option<&str>) -> String {
     let cluster: String = cluster_label.map(label_text).unwrap_or_default();
-    let target: String =
-        cluster_label.map(|_| format!("{cluster}, ")).unwrap_or_default() + "job, instance";
     let parts = [
         part("newest", &format!("max by ({cluster}) ({GOOD_SCRAPES})")),
-        part("down", &format!("max by ({target}) (up) == 0")),
+        part("down", &format!("max by ({cluster}) (up) == 0")),
         part("now", "vector(time())"),
     ];
     parts.join(" or ")
+}
+
+/// The targets that are down, or were a moment ago, when the query that this one follows was evaluated.
+pub fn down_query(cluster_label: Option<&str>) -> String {
+    let cluster: String = cluster_label.map(|it| label_text(it) + ", ").unwrap_or_default();
+    let down = |when: &str| format!("max by ({cluster}job, instance) (up{when}) == 0");
+    format!("{} or {}", down(""), down(" offset 5s"))
 }
 
 /// Each member's scrapes a second, of its most frequent target. No window counts too many, and the
@@ -78,6 +83,7 @@ pub fn last_scrape_query() -> String {
 }
 
 /// For one member: the series of one metric that its `down` targets had, each with its last sample's time.
+/// Other targets that were down lately may be among them.
 pub fn lost_series_query(name_matchers: &str, down: &[VectorPoint]) -> String {
     let values = |label: &str| {
         let mut all: Vec<&str> =
@@ -96,7 +102,10 @@ pub fn lost_series_query(name_matchers: &str, down: &[VectorPoint]) -> String {
     let samples: String =
         latest(&format!("timestamp({{{name_matchers}{}{}}})", matcher("job"), matcher("instance")));
     // The comment keeps the result for other targets from being used again.
-    format!("{samples} and on (job, instance) up == 0 # {}", hash(values("instance")))
+    format!(
+        "{samples} and on (job, instance) min_over_time(up[5m]) == 0 # {}",
+        hash(values("instance"))
+    )
 }
 
 /// A regular expression for just this text, in the syntax that Go and Rust share.
@@ -128,12 +137,8 @@ impl ScrapeTimes {
         milliseconds(self.points(cluster, part).first()?)
     }
 
-    pub fn down(&self, cluster: &str) -> &[VectorPoint] {
-        self.points(cluster, "down")
-    }
-
     pub fn has(&self, cluster: &str) -> bool {
-        self.time(cluster, "newest").is_some() || !self.down(cluster).is_empty()
+        self.time(cluster, "newest").is_some() || !self.points(cluster, "down").is_empty()
     }
 
     fn interval(&self, cluster: &str) -> i64 {
@@ -226,10 +231,10 @@ mod tests {
     #[test]
     fn our_own_queries_are_promql_whatever_a_target_is_called() {
         let scrapes = ScrapeTimes { parts: result(&[("a", "down", 0.0)]), ..Default::default() };
-        let lost = lost_series_query("__name__=\"x\"", scrapes.down("a"));
+        let lost = lost_series_query("__name__=\"x\"", scrapes.points("a", "down"));
         assert!(lost.contains(r#"job=~"a\"\\(",instance=~"10\\.0\\.0\\.1:80""#), "{lost}");
         let shared = [None, Some("c"), Some("k8s.cluster")]
-            .map(|it| [scrapes_query(it), frequency_query(it)]);
+            .map(|it| [scrapes_query(it), frequency_query(it), down_query(it)]);
         for query in shared.concat().into_iter().chain([lost, last_scrape_query()]) {
             assert!(parse(&query).is_some(), "{query}");
         }

@@ -1,7 +1,7 @@
 //! Finds the series that a query has lost because their targets cannot be scraped, while the member's
 //! other targets can. An overloaded pod is just the one whose scrapes time out.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use futures_util::future::try_join_all;
 use promql_parser::label::{METRIC_NAME, Matcher};
@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::analysis::{keeps_label, name_matchers, parse, selectors};
 use super::catalog::NAMESPACE_LABEL;
 use super::liveness::{lost_series_query, milliseconds};
+use super::reply::VectorPoint;
 use super::view::{MemberView, Observation, Promql};
 use crate::model::failure::Failure;
 use crate::model::labels::Labels;
@@ -24,6 +25,13 @@ pub struct LostSeries {
     pub time: i64,
 }
 
+/// Its job and its instance.
+type Target<'a> = [Option<&'a str>; 2];
+
+fn target(point: &VectorPoint) -> Target<'_> {
+    ["job", "instance"].map(|label| point.labels.get(label))
+}
+
 /// Only the results with the `wanted` labels are of interest.
 pub async fn find(
     view: &MemberView,
@@ -31,10 +39,14 @@ pub async fn find(
     seen: &Observation<'_>,
     wanted: &[(&str, &str)],
 ) -> Result<Vec<LostSeries>, Failure> {
-    let down = seen.scrapes.down(seen.name);
-    if down.is_empty() || seen.interruption.is_some() {
+    if seen.interruption.is_some() {
         return Ok(Vec::new());
     }
+    let targets =
+        view.server().down_targets(&seen.points.evaluated, &view.objects.api.context).await?;
+    let Some(down) = targets.get(seen.name).and_then(|it| it.get("")) else {
+        return Ok(Vec::new());
+    };
     let metrics: &Vec<String> = seen.points.evaluated.metrics.get_or_init(|| {
         let query: Option<Expr> = parse(&promql.own);
         let names: BTreeSet<String> = query.iter().flat_map(selectors).map(name_matchers).collect();
@@ -49,11 +61,12 @@ pub async fn find(
     // A label that the query rewrites says nothing about where a series ends up.
     let wanted: Vec<&(&str, &str)> =
         wanted.iter().filter(|(label, _)| keeps_label(&query, label)).collect();
+    let down: HashSet<Target<'_>> = down.iter().map(target).collect();
     let mut lost: Vec<LostSeries> = Vec::new();
     for (metric, points) in metrics.iter().zip(&found) {
         let own: Vec<&VectorSelector> =
             selectors(&query).into_iter().filter(|it| name_matchers(it) == *metric).collect();
-        for point in points.iter().flat_map(|it| it.all()) {
+        for point in points.iter().flat_map(|it| it.all()).filter(|it| down.contains(&target(it))) {
             let value = |label: &str| point.labels.get(label).unwrap_or_default();
             let holds = |it: &Matcher| {
                 it.name == METRIC_NAME

@@ -5,11 +5,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::endpoint::QueryEndpoint;
-use super::liveness::{PART, ScrapeTimes, frequency_query, scrapes_query};
+use super::liveness::{PART, ScrapeTimes, down_query, frequency_query, scrapes_query};
 use super::reply::{self, Shapes, Vector};
 use super::rewrite::for_member;
 use crate::client::reply::Reply;
@@ -26,6 +26,8 @@ const MAX_CLUSTERS: usize = 10_000;
 const EVALUATION_BYTES: usize = 2 << 10;
 /// A query that fails is sent no more often than this.
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+/// Evaluations that end within this time of each other share one query for the targets that are down.
+const DOWN_PAUSE: Duration = Duration::from_millis(200);
 /// A series is listed if it had a sample within this many seconds, as in prometheus-adapter.
 const LISTING_SECONDS: i64 = 600;
 
@@ -50,6 +52,8 @@ pub enum Reuse {
     WhileFresh(Option<Duration>),
     /// For as long as the evaluation that was sent then, which it has to be about as new as.
     Beside(Instant),
+    /// By those who ask for one that was sent no earlier than they say.
+    Since(Instant),
     /// For several times `--max-age`, as it is about the past or changes slowly.
     Long,
 }
@@ -68,6 +72,10 @@ pub struct Evaluated {
     pub took: Duration,
     /// The metrics that the query reads, as matchers, once somebody has needed them.
     pub metrics: OnceLock<Vec<String>>,
+    /// As in its [`InstantQuery`].
+    member: Option<String>,
+    time: Option<i64>,
+    down: OnceCell<Arc<Vector>>,
     _reservation: Reservation,
 }
 
@@ -132,6 +140,7 @@ impl PrometheusServer {
         let is_usable = |known: &&Evaluation| match reuse {
             Reuse::WhileFresh(_) => sent_at - known.sent_at < max_age,
             Reuse::Beside(other) => other <= known.sent_at + max_age / 5,
+            Reuse::Since(earliest) => earliest <= known.sent_at,
             Reuse::Long => true,
         };
         if let Some(known) = evaluations.get(&query).filter(is_usable) {
@@ -152,6 +161,7 @@ impl PrometheusServer {
                     sent_at + (max_age * 8 / 10).saturating_sub(it.took * 2).max(max_age / 4)
                 }
                 (Ok(_), Reuse::Beside(_)) => sent_at + max_age,
+                (Ok(_), Reuse::Since(_)) => sent_at + DOWN_PAUSE,
                 (Ok(_), Reuse::Long) => sent_at + max_age * 6,
             };
             sender.send_replace(Some(outcome.map(Arc::new)));
@@ -203,19 +213,65 @@ impl PrometheusServer {
                 sent_at,
             );
         }
-        let (vector, took, metrics) = (Arc::new(vector), sent_at.elapsed(), OnceLock::new());
-        Ok(Evaluated { vector, sent_at, took, metrics, _reservation: self.endpoint.reserve(size) })
+        Ok(Evaluated {
+            vector: Arc::new(vector),
+            sent_at,
+            took: sent_at.elapsed(),
+            metrics: OnceLock::new(),
+            member: query.member.clone(),
+            time: query.time,
+            down: OnceCell::new(),
+            _reservation: self.endpoint.reserve(size),
+        })
     }
 
-    /// The state of the scrapes, about as new as a request that was sent then. A store that refuses these
-    /// queries is like one that keeps no `up`.
-    pub async fn scrapes(self: &Arc<Self>, sent_at: Instant) -> Result<ScrapeTimes, Failure> {
-        let read = async |text: String, reuse: Reuse| {
-            let query = InstantQuery { text, split_by: PART.to_owned(), ..InstantQuery::default() };
-            match self.evaluate(query, reuse, RequestTurn::default()).await {
-                Err(failure) if is_refusal(&failure) => Ok(Arc::default()),
-                other => other.map(|it| it.vector.clone()),
+    /// A store that refuses a query about `up` is like one that keeps no `up`.
+    async fn read_up(
+        self: &Arc<Self>,
+        query: InstantQuery,
+        reuse: Reuse,
+        turn: RequestTurn,
+    ) -> Result<Arc<Vector>, Failure> {
+        match self.evaluate(query, reuse, turn).await {
+            Err(failure) if is_refusal(&failure) => Ok(Arc::default()),
+            other => other.map(|it| it.vector.clone()),
+        }
+    }
+
+    /// The targets whose series `evaluated` may lack, for the member with that `context`. A failed scrape
+    /// ends its series at once, so only a query that is sent after the result has come can tell.
+    pub async fn down_targets<'a>(
+        self: &Arc<Self>,
+        evaluated: &'a Evaluated,
+        context: &Arc<Context>,
+    ) -> Result<&'a Arc<Vector>, Failure> {
+        let read = async || {
+            let query = InstantQuery {
+                text: down_query(self.cluster_label.as_deref()),
+                member: evaluated.member.clone(),
+                time: evaluated.time,
+                ..InstantQuery::default()
+            };
+            let turn = RequestTurn {
+                member: query.member.as_ref().map(|_| context.clone()),
+                party: String::new(),
+            };
+            let reuse = Reuse::Since(Instant::now());
+            let previous: Option<Instant> =
+                self.evaluations.lock().get(&query).map(|it| it.sent_at);
+            if let Some(sent_at) = previous {
+                sleep_until(sent_at + DOWN_PAUSE).await;
             }
+            self.read_up(query, reuse, turn).await
+        };
+        evaluated.down.get_or_try_init(|| Box::pin(read())).await
+    }
+
+    /// The state of the scrapes, about as new as a request that was sent then.
+    pub async fn scrapes(self: &Arc<Self>, sent_at: Instant) -> Result<ScrapeTimes, Failure> {
+        let read = |text: String, reuse: Reuse| {
+            let query = InstantQuery { text, split_by: PART.to_owned(), ..InstantQuery::default() };
+            self.read_up(query, reuse, RequestTurn::default())
         };
         let label: Option<&str> = self.cluster_label.as_deref();
         let (parts, frequencies) = tokio::try_join!(

@@ -1,6 +1,7 @@
 //! A member whose samples no longer arrive must not look like one whose load has fallen.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use fleet_metrics::sim;
@@ -83,10 +84,11 @@ async fn a_failed_scrape_is_no_fall_in_load() {
         let shared = faults.clone();
         let page = move |target: &str, _: f64| {
             let [failing, idle] = *shared.lock();
+            // Both members have one mean, so a total is the same whether b or its pods are estimated.
             let (pod, value) = match target {
                 "a/web" => ("web-a", 50),
                 "a/db" => ("db-0", 10),
-                _ => ("web-b", 40),
+                _ => ("web-b", 60),
             };
             let busy = |pod: &str, value: u32| {
                 format!("busy{{namespace=\"shop\",service=\"web\",pod=\"{pod}\"}} {value}\n")
@@ -111,13 +113,13 @@ async fn a_failed_scrape_is_no_fall_in_load() {
             Server::standalone_in(folder, "--config=config --max-age=1s --max-stale=2s").await;
         let total: String =
             format!("{CUSTOM}/namespaces/shop/metrics/fleet-total:busy?metricLabelSelector=app");
-        server.settles(&total, "shop=100").await;
+        server.settles(&total, "shop=120").await;
         for (failing, cause) in [("b", "no longer reach"), ("a/web", "cannot scrape")] {
-            server.settles(WEB_HITS, "web=100").await;
+            server.settles(WEB_HITS, "web=120").await;
             faults.lock()[0] = failing;
             let (of_service, of_total) = tokio::join!(
-                stays(&server, WEB_HITS, 100.0, 12),
-                stays(&server, &total, 100.0, 12)
+                stays(&server, WEB_HITS, 120.0, 12),
+                stays(&server, &total, 120.0, 12)
             );
             assert!(of_service.contains(cause) && !of_total.is_empty(), "{program}: {of_service}");
             faults.lock()[0] = "none";
@@ -127,6 +129,38 @@ async fn a_failed_scrape_is_no_fall_in_load() {
         server.settles(WEB_HITS, "web=60").await;
     };
     futures_util::future::join_all(PROGRAMS.map(run)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scrape_that_has_only_just_failed_is_no_fall_in_load() {
+    let is_down = Arc::new(AtomicBool::new(false));
+    let shared = is_down.clone();
+    let page = move |target: &str, _: f64| {
+        let lines = ["earlier", "hits"]
+            .map(|it| format!("{it}{{namespace=\"shop\",service=\"web\"}} 50\n"));
+        (target == "a/1" || !shared.load(Ordering::Relaxed)).then(|| lines.concat())
+    };
+    let store = Database::start("prometheus", &["a/1", "a/2"], page).await;
+    let (member, folder) = (without_apis("a", 1), Folder::default());
+    folder.write("members", sim::kubeconfig([&member]));
+    let rule = json!({
+        "seriesQuery": "{service!=\"\"}",
+        "resources": {"template": "<<.Resource>>"},
+        "metricsQuery": "sum by (<<.GroupBy>>) (<<.Series>>{<<.LabelMatchers>>})",
+    });
+    folder.write("rules", json!({"rules": [rule]}).to_string());
+    folder.write(
+        "config",
+        config(json!({"url": store.url(), "clusterLabel": "cluster", "adapterRules": "rules"})),
+    );
+    // What the first query learns of the scrapes is still in use when the second comes.
+    let server =
+        Server::standalone_in(folder, "--config=config --max-age=60s --max-stale=60s").await;
+    server.settles(&WEB_HITS.replace("hits", "earlier"), "web=100").await;
+    is_down.store(true, Ordering::Relaxed);
+    store.shows("up == 0").await;
+    let warnings: String = stays(&server, WEB_HITS, 100.0, 0).await;
+    assert!(warnings.contains("cannot scrape"), "{warnings}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
