@@ -47,6 +47,8 @@ pub struct MissingSample {
     pub name: Box<str>,
     pub labels: Labels,
     pub cause: String,
+    /// Where the cause tells what to do.
+    pub cure: Option<&'static str>,
     /// Set if an old reading is used instead.
     pub stale_for: Option<Duration>,
     /// What its object's reading probably lacks, where that is a sum over pods.

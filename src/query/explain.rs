@@ -60,7 +60,10 @@ fn row(member: &MemberDecision, query: &Query, registry: &Registry) -> MemberRow
             Some(format!("{reason}; {cure}"))
         }
         (Some(reason), _) => Some(reason.to_string()),
-        (None, _) => samples.and_then(|it| Some(format!("partly: {}", it.missing.first()?.cause))),
+        (None, _) => samples.and_then(|it| it.missing.first()).map(|first| match first.cure {
+            Some(cure) => format!("partly: {}; {cure}", first.cause),
+            None => format!("partly: {}", first.cause),
+        }),
     };
     let was_asked: bool =
         member.is_troubled || member.reason.as_ref().is_none_or(Reason::is_an_answer);

@@ -90,7 +90,7 @@ impl<'a> Warnings<'a> {
                     Symptom::Incomplete(sample.cause.clone()),
                 );
                 warnings.add(&member.name, key, sample.stale_for).cure =
-                    Some("if this lasts, check those pods or nodes");
+                    sample.cure.or(Some("if this lasts, check those pods or nodes"));
             }
         }
         warnings

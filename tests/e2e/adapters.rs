@@ -161,7 +161,11 @@ async fn a_pull_member_is_absent_only_until_it_has_been_reached() {
     b.fail(Fault::Refuse, Reach::Everything);
     control_plane.set_ready("b", "True").await;
     server.settles(WEB_HITS, "web=60 !").await;
-    assert!(server.get(WEB_HITS).await.warnings().contains("so its part is estimated"));
+    let warnings: String = server.get(WEB_HITS).await.warnings();
+    assert!(
+        warnings.contains("member b ") && warnings.contains("so its part is estimated"),
+        "{warnings}"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -243,7 +243,7 @@ async fn members_come_and_go(control_plane: &Cluster, west: &Cluster) {
     eventually("kubectl shows the cause", true, async || {
         let printed: String =
             control_plane.kubectl(&format!("get --raw {WEB_HITS}")).await.unwrap();
-        printed.contains("Warning: member west cannot be read") && printed.contains("401")
+        printed.contains("Warning: member west cannot be read (HTTP 401 Unauthorized), so its part is estimated; renew its credentials")
     })
     .await;
     control_plane.join("west", &with_token("token-of-rotated")).await;

@@ -39,7 +39,12 @@ async fn each_fault_at_join_costs_only_that_member() {
         eventually(cause, true, async || server.get(WEB_HITS).await.text().contains(cause)).await;
         server.settles(WEB_PODS, "web-a=60m !").await;
         assert_eq!(server.brief(WEB_HITS).await, "503", "its share is unknown");
-        assert!(server.get(WEB_PODS).await.warnings().contains("member b cannot be read"));
+        let warnings: String = server.get(WEB_PODS).await.warnings();
+        assert!(
+            warnings.contains("member b cannot be read (")
+                && warnings.contains("), so it is left out; "),
+            "{warnings}"
+        );
         members[1].recover();
         server.settles(WEB_HITS, "web=100").await;
         server.settles(WEB_PODS, "web-a=60m web-b=40m").await;

@@ -95,26 +95,22 @@ struct Examined {
 
 pub async fn run(flags: AutoscalersFlags, defaults: ServeFlags) -> anyhow::Result<ExitCode> {
     let opened = flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await;
+    let usual: &str = opened.as_ref().map_or("default", |it| &it.default_namespace);
+    let namespace: String = flags.namespace.as_deref().unwrap_or(usual).to_owned();
     let (backend, examined): (Option<Backend>, Vec<Examined>) = match &flags.filename {
         // A file that holds the workloads too needs no cluster.
         Some(path) => {
             let backend: Option<Backend> = opened.ok();
-            let usual: &str = backend.as_ref().map_or("default", |it| &it.default_namespace);
             let path: PathBuf =
                 if path.as_os_str() == "-" { "/dev/stdin".into() } else { path.clone() };
-            let found = reading::from_file(
-                &path,
-                flags.namespace.as_deref().unwrap_or(usual),
-                backend.as_ref(),
-            )
-            .await?;
+            let found = reading::from_file(&path, &namespace, backend.as_ref()).await?;
             (backend, found.into_iter().map(|it| Examined::new(it, Vec::new())).collect())
         }
         None => {
             let backend: Backend = opened?;
-            let namespace: &str = flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
             let found =
-                reading::find(&backend, (!flags.all_namespaces).then_some(namespace), None).await?;
+                reading::find(&backend, (!flags.all_namespaces).then_some(&namespace), None)
+                    .await?;
             let examined = iter(found).map(|it| examine(&backend, it)).buffered(CONCURRENCY);
             let examined: Vec<Examined> =
                 with_progress("Asking for their metrics", examined.collect()).await;
@@ -135,8 +131,6 @@ pub async fn run(flags: AutoscalersFlags, defaults: ServeFlags) -> anyhow::Resul
                 Some(_) => say_json(&serde_json::json!({"items": findings})),
                 None if findings.is_empty() && flags.all_namespaces => say("No autoscalers found."),
                 None if findings.is_empty() => {
-                    let namespace: &str =
-                        flags.namespace.as_deref().unwrap_or(&backend.default_namespace);
                     say_safely(&format!("No autoscalers found in namespace {namespace}."));
                 }
                 None => print(&findings, &backend),

@@ -393,3 +393,20 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_warning_says_what_was_done_with_a_pod_without_a_sample() {
+    let query =
+        Query { series: Series::External { metric: "m".into() }, namespace: None, pick: Pick::All };
+    let config = Config::default();
+    let terms = Terms { policy: config.policy(&query), object: None, max_hold: None };
+    let total = Total { measure: Measure::named("m"), container: None, is_split: false };
+    for (shape, done) in [
+        (Shape::List, "those are left out"),
+        (Shape::Total(terms, &total), "its part is estimated"),
+    ] {
+        let warnings = decide(shape, results("10 ?", false, 0), None).warnings;
+        let cure = "if this lasts, check those pods or nodes";
+        assert_eq!(warnings[0], format!("member a has samples missing (down), so {done}; {cure}"));
+    }
+}

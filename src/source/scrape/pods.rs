@@ -12,7 +12,7 @@ use super::declaration::ScrapeConfig;
 use super::endpoint::scrape_path;
 use super::endpoint_slice::EndpointSlice;
 use super::families::{Families, PodValue};
-use super::targets::{ScrapeTarget, Scrapes, Targets};
+use super::targets::{ScrapeTarget, Scrapes, Targets, missing_for};
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
 use crate::member::store::{Rows, Stores};
 use crate::model::failure::Failure;
@@ -252,7 +252,7 @@ impl PodSource {
             pod.first_port,
         );
         Some(match path.filter(|_| pod.is_running())? {
-            Ok(path) => self.targets.want(&pod.uid, &path, interval),
+            Ok(path) => self.targets.want(&pod.uid, &path, interval).map_err(|it| missing_for(&it)),
             Err(cause) => Err(MissingSample::missing(cause)),
         })
     }

@@ -89,22 +89,16 @@ impl<T> ScrapeTarget<T> {
         let (interval, age) =
             (self.interval, history.latest.as_ref().map(|latest| latest.at.elapsed()));
         let is_overdue: bool = age.is_none_or(|age| age > 2 * interval + settings.member_timeout);
-        let cause: Option<String> = history
-            .failure
-            .as_ref()
-            .map(describe)
-            .or_else(|| is_overdue.then(|| Failure::Timeout.summary()));
-        match (cause, age.filter(|age| *age <= settings.max_stale)) {
-            (Some(cause), None) => Scrapes {
-                earlier: None,
-                latest: None,
-                missing_sample: Some(MissingSample::missing(cause)),
-            },
-            (cause, stale_for) => Scrapes {
+        let missing: Option<MissingSample> =
+            history.failure.as_ref().or(is_overdue.then_some(&Failure::Timeout)).map(missing_for);
+        match (missing, age.filter(|age| *age <= settings.max_stale)) {
+            (missing_sample @ Some(_), None) => {
+                Scrapes { earlier: None, latest: None, missing_sample }
+            }
+            (missing, stale_for) => Scrapes {
                 earlier: history.earlier.clone(),
                 latest: history.latest.clone(),
-                missing_sample: cause
-                    .map(|cause| MissingSample { stale_for, ..MissingSample::missing(cause) }),
+                missing_sample: missing.map(|it| MissingSample { stale_for, ..it }),
             },
         }
     }
@@ -115,14 +109,13 @@ fn as_text(body: &[u8]) -> Cow<'_, str> {
     str::from_utf8(body).map_or_else(|_| String::from_utf8_lossy(body), Cow::Borrowed)
 }
 
-fn describe(failure: &Failure) -> String {
-    match failure {
-        Failure::OverMemory | Failure::RateLimited => failure.with_cure(),
-        _ if failure.has_code(403) => {
-            format!("{}; see manifests/member/scraping.yaml", failure.summary())
-        }
-        _ => failure.summary(),
-    }
+pub fn missing_for(failure: &Failure) -> MissingSample {
+    // Most cures are about an API server, and here it may be the pod that fails.
+    let cure: Option<&'static str> = match failure {
+        Failure::OverMemory | Failure::RateLimited => failure.cure(),
+        _ => failure.has_code(403).then_some("see manifests/member/scraping.yaml"),
+    };
+    MissingSample { cure, ..MissingSample::missing(failure.summary()) }
 }
 
 /// A UID, so that a pod's successor of the same name starts afresh, and a path. Each interval has its
@@ -158,7 +151,7 @@ impl<T: Scraped> Targets<T> {
         uid: &str,
         path: &str,
         interval: Duration,
-    ) -> Result<Arc<ScrapeTarget<T>>, MissingSample> {
+    ) -> Result<Arc<ScrapeTarget<T>>, Failure> {
         let (key, now, mut targets) =
             ((uid.to_owned(), path.to_owned(), interval), Instant::now(), self.targets.lock());
         if let Some(target) = targets.get(&key) {
@@ -166,9 +159,7 @@ impl<T: Scraped> Targets<T> {
             return Ok(target.clone());
         }
         if targets.len() >= MAX_TARGETS {
-            return Err(MissingSample::missing(
-                Failure::PastLimit("targets being scraped", MAX_TARGETS).summary(),
-            ));
+            return Err(Failure::PastLimit("targets being scraped", MAX_TARGETS));
         }
         let history =
             watch::Sender::new(LastScrapes { earlier: None, latest: None, failure: None });
@@ -193,10 +184,12 @@ impl<T: Scraped> Targets<T> {
             if let (Err(cause), false) = (&outcome, has_failed) {
                 // A deleted pod's 404 is routine. A pod's own words stay out of the log.
                 if !cause.has_code(404) {
+                    let MissingSample { cause, cure, .. } = missing_for(cause);
                     tracing::warn!(
                         member = &*self.connection.context.name,
                         path = key.1,
-                        cause = describe(cause),
+                        cause,
+                        cure,
                         "cannot scrape"
                     );
                 }
@@ -309,7 +302,7 @@ mod tests {
                 heavy.want(&uid.to_string(), "/apis", Duration::from_secs(60)).ok().unwrap();
             match target.scrapes(heavy.settings(), Instant::now()).await.missing_sample {
                 Some(missing_sample) => {
-                    assert!(missing_sample.cause.contains("--memory-limit"), "{missing_sample:?}")
+                    assert_eq!(missing_sample.cure, Some("raise --memory-limit"))
                 }
                 None => kept += 1,
             }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::kubelet::KubeletSample;
-use super::targets::{Scrapes, Targets};
+use super::targets::{Scrapes, Targets, missing_for};
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
 use crate::member::store::Stores;
 use crate::model::failure::Failure;
@@ -81,9 +81,11 @@ impl KubeletSource {
         for ((node, subjects), target) in by_node.iter().zip(targets) {
             let Scrapes { earlier, latest, missing_sample }: Scrapes<KubeletSample> = match target {
                 Ok(target) => target.scrapes(self.targets.settings(), asked_at).await,
-                Err(missing_sample) => {
-                    Scrapes { earlier: None, latest: None, missing_sample: Some(missing_sample) }
-                }
+                Err(failure) => Scrapes {
+                    earlier: None,
+                    latest: None,
+                    missing_sample: Some(missing_for(&failure)),
+                },
             };
             let missing_sample: Option<MissingSample> = missing_sample.or_else(|| {
                 earlier.is_none().then(|| MissingSample::missing("waiting for a second sample"))

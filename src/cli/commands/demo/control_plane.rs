@@ -10,11 +10,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::shop::Service;
+use crate::autoscaler::spec::AutoscalerKind;
 use crate::server::auth::Peer;
 use crate::server::listener::Handler;
 use crate::server::{App, respond};
-
-const AUTOSCALING: &str = "/apis/autoscaling/v2";
 
 /// By path.
 pub type SimObjects = Arc<Mutex<HashMap<String, Value>>>;
@@ -54,9 +53,9 @@ pub fn documents(services: &[Service]) -> HashMap<String, Value> {
     ]);
     for service @ Service { namespace, name, replicas, .. } in services {
         let Some(autoscaler) = autoscaler(service) else { continue };
-        let own: String = format!("{AUTOSCALING}/namespaces/{namespace}/horizontalpodautoscalers");
+        let own: String = AutoscalerKind::Stock.collection(Some(namespace));
         documents.insert(format!("{own}/{name}"), autoscaler.clone());
-        for list in [own, format!("{AUTOSCALING}/horizontalpodautoscalers")] {
+        for list in [own, AutoscalerKind::Stock.collection(None)] {
             let list: &mut Value = documents.entry(list).or_insert(json!({"items": []}));
             list["items"].as_array_mut().into_iter().for_each(|it| it.push(autoscaler.clone()));
         }

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use crate::autoscaler::arithmetic::for_average_value;
 use crate::autoscaler::stabilizer::Stabilizer;
+use crate::autoscaler::want::number;
 use crate::client::objects::text_at;
 use crate::client::reply::Limits;
 use crate::client::{Client, JSON};
-use crate::model::quantity::Quantity;
 
 pub struct SimAutoscaler {
     pub replicas: usize,
@@ -34,7 +34,6 @@ impl SimAutoscaler {
 pub async fn ask(server: &Client, namespace: &str, path: &str) -> anyhow::Result<f64> {
     let path: String = format!("/apis/custom.metrics.k8s.io/v1beta2/namespaces/{namespace}/{path}");
     let list: Value = server.get(&path, JSON, Limits::CONTROL_PLANE).await?.json().await?;
-    let value =
-        |item: &Value| Ok(text_at(item, "/value").parse::<Quantity>()?.nanos() as f64 / 1e9);
+    let value = |item: &Value| number(text_at(item, "/value")).context("a value is no quantity");
     list["items"].as_array().context("the answer has no items")?.iter().map(value).sum()
 }
