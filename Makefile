@@ -11,19 +11,23 @@ test: tools
 	cp Cargo.lock .fuzz/ && cargo check --manifest-path .fuzz/Cargo.toml --no-default-features --target-dir target
 	ulimit -n 4096 && cargo test --locked -- --test-threads=4
 
-image:
-	cargo build --release --locked
-	scripts/build-image target/release/fleet-metrics target/fleet-metrics-image.tar
+RELEASE := target/guided/fleet-metrics
+
+$(RELEASE): Cargo.toml Cargo.lock $(shell find src manifests -type f) | tools
+	scripts/build-release $@
+
+image: $(RELEASE)
+	scripts/build-image $(RELEASE) target/fleet-metrics-image.tar
 
 # Needs root, so it is no part of `test`.
 test-node: tools
 	tests/node/run --check
 	$(MAKE) image
-	tests/node/run target/release/fleet-metrics target/fleet-metrics-image.tar
+	tests/node/run $(RELEASE) target/fleet-metrics-image.tar
 
-# Optional: SCENARIOS="paced sizes reaction standard totals large shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
-bench: tools
-	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) $(if $(PEER),--peer=$(abspath $(PEER)))
+# Optional: SCENARIOS="paced sizes reaction standard totals large largest shapes scraping prometheus agents pressure soak", PEER=/path/to/karmada-metrics-adapter
+bench: $(RELEASE)
+	ulimit -n 16384 && cargo bench --locked --bench fleet -- $(SCENARIOS) --server=$(abspath $(RELEASE)) $(if $(PEER),--peer=$(abspath $(PEER)))
 
 tools:
 	scripts/install-tools

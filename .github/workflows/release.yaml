@@ -24,11 +24,11 @@ jobs:
       - run: apt-get update -qq && apt-get install -y -qq umoci
       - run: make image
       - name: Check that the tag is the version
-        run: test "$(target/release/fleet-metrics version)" = "fleet-metrics ${GITHUB_REF_NAME#v}"
+        run: test "$(target/guided/fleet-metrics version)" = "fleet-metrics ${GITHUB_REF_NAME#v}"
       - name: Pack
         run: |
           mkdir out
-          strip -o fleet-metrics target/release/fleet-metrics
+          strip -o fleet-metrics target/guided/fleet-metrics
           tar -czf "out/fleet-metrics-linux-$ARCHITECTURE.tar.gz" fleet-metrics LICENSE
           cp target/fleet-metrics-image.tar "out/fleet-metrics-image-$ARCHITECTURE.tar"
       - uses: actions/upload-artifact@v4

@@ -23,6 +23,7 @@ mod sizes;
 mod standard;
 mod subject;
 mod totals;
+mod training;
 
 use std::time::Duration;
 
@@ -39,6 +40,9 @@ const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
 struct Flags {
     #[arg(default_values = ["paced", "sizes", "reaction", "standard", "totals", "large", "shapes", "scraping", "prometheus", "agents", "pressure"])]
     scenarios: Vec<Scenario>,
+    /// Our binary, in place of the one that `cargo bench` builds
+    #[arg(long)]
+    server: Option<String>,
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
     peer: Option<String>,
@@ -58,12 +62,14 @@ enum Scenario {
     Standard,
     Totals,
     Large,
+    Largest,
     Shapes,
     Scraping,
     Prometheus,
     Agents,
     Soak,
     Pressure,
+    Training,
 }
 
 #[tokio::main]
@@ -72,6 +78,9 @@ async fn main() {
         return floor::serve(&settings).await;
     }
     let flags = Flags::parse();
+    if let Some(path) = flags.server {
+        subject::SERVER.get_or_init(|| path);
+    }
     let peer: Option<&str> = flags.peer.as_deref();
     for scenario in flags.scenarios {
         println!("\n== {scenario:?}");
@@ -89,6 +98,8 @@ async fn main() {
                 Scenario::Prometheus => prometheus::run().await,
                 Scenario::Agents => agents::run().await,
                 Scenario::Soak => scale::soak().await,
+                Scenario::Largest => scale::largest().await,
+                Scenario::Training => training::run().await,
             }
         };
         tokio::time::timeout(LONGEST_SCENARIO, run).await.expect("the scenario ran out of time");

@@ -1,4 +1,4 @@
-//! Two million pods, awkward shapes, and a soak.
+//! Millions of pods, awkward shapes, and a soak.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -50,6 +50,28 @@ pub async fn large() {
         ours.usage().take_peak() - before,
     );
     drop(unread);
+}
+
+/// Ten million pods. The autoscalers of all of them would need more cores than the figures' machine has.
+pub async fn largest() {
+    let layout = Layout { members: 500, namespaces: 33_334, ..STANDARD };
+    let (fleet, mut report) = (layout.start().await, Report::default());
+    let ours = Subject::start(&fleet, None, "--memory-limit=4Gi").await;
+    report.add(&ours, "CPU from start to whole answers (s)", ours.usage().cpu().as_secs_f64());
+    for autoscalers in [6_800, 17_000, 34_000, 68_000] {
+        let probes: Vec<Probe> =
+            Layout { namespaces: autoscalers / layout.apps, ..layout }.probes(Work::Usage);
+        let measured: Measured = measure(&fleet, &ours, &probes, Pace::Autoscaler, [30, 27]).await;
+        for (figure, value) in [
+            ("queries a second", measured.per_second),
+            ("CPU for a query (ms)", measured.cpu_ms_per_query),
+            ("p99 (ms)", measured.p99_ms),
+            ("peak memory (MiB)", measured.peak_mib),
+            ("flagged answers from cold", measured.flagged_in_warm_up as f64),
+        ] {
+            report.add(&ours, &format!("{autoscalers} autoscalers: {figure}"), value);
+        }
+    }
 }
 
 /// Runs `task`, and meanwhile times a query and the readiness probe. Returns their p99.

@@ -5,12 +5,11 @@ use std::time::Duration;
 use fleet_metrics::sim::SimMember;
 use fleet_metrics::sim::world::{Workload, World};
 
-use crate::harness::process::BINARY;
 use crate::harness::server::Server;
 use crate::harness::{CUSTOM, METRICS, pause};
 use crate::layout::{Fleet, Probe, ROUND_TRIP, STANDARD, Work};
 use crate::load::{Pace, Report, drive};
-use crate::subject::Subject;
+use crate::subject::{Subject, our_binary};
 
 const MEMBERS: usize = 10;
 const WINDOW: Duration = Duration::from_secs(45);
@@ -42,7 +41,7 @@ pub async fn run() {
                          collection: String,
                          apps: usize,
                          expected: f64| {
-        let server = Server::launch(BINARY, &fleet.control_plane, flag).when_ready().await;
+        let server = Server::launch(our_binary(), &fleet.control_plane, flag).when_ready().await;
         let subject = Subject { aggregator: server.caller.clone(), server, is_ours: true };
         let probe = |app: usize| Probe {
             is_json: true,

@@ -1,5 +1,6 @@
 //! A server being measured, and what the operating system says about it.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::harness::http::{Answer, Caller};
@@ -12,6 +13,13 @@ use crate::layout::{Fleet, Probe, Work};
 pub const UNLIMITED: &str = "--cluster-api-qps=100000 --cluster-api-burst=100000";
 /// Linux reports CPU time in hundredths of a second.
 const TICK: Duration = Duration::from_millis(10);
+
+/// The value of `--server`.
+pub static SERVER: OnceLock<String> = OnceLock::new();
+
+pub fn our_binary() -> &'static str {
+    SERVER.get().map_or(BINARY, String::as_str)
+}
 
 pub struct Subject {
     pub server: Server,
@@ -30,8 +38,9 @@ impl Subject {
 
     pub async fn launch(fleet: &Fleet, peer: Option<&str>, flags: &str) -> Self {
         let flags: String = format!("{flags} {}", if peer.is_some() { UNLIMITED } else { "" });
-        let server =
-            Server::launch(peer.unwrap_or(BINARY), &fleet.control_plane, &flags).when_ready().await;
+        let server = Server::launch(peer.unwrap_or(our_binary()), &fleet.control_plane, &flags)
+            .when_ready()
+            .await;
         let aggregator: Caller = server.caller.with_certificate(&fleet.control_plane.front_proxy);
         Self { server, aggregator, is_ours: peer.is_none() }
     }
@@ -72,6 +81,17 @@ impl Subject {
 
     pub fn usage(&self) -> Usage {
         Usage(self.server.process.id())
+    }
+}
+
+impl Drop for Subject {
+    /// A build with counters writes them only if it ends by itself.
+    fn drop(&mut self) {
+        if std::env::var_os("LLVM_PROFILE_FILE").is_some() && !std::thread::panicking() {
+            self.server.process.signal("TERM");
+            let runtime = tokio::runtime::Handle::current();
+            tokio::task::block_in_place(|| runtime.block_on(self.server.process.wait()));
+        }
     }
 }
 

@@ -12,22 +12,19 @@ use crate::subject::Subject;
 
 const MINUTES: u32 = 2;
 
+/// The total CPU of the pods that `probe` lists.
+pub fn as_total(probe: Probe) -> Probe {
+    let (_, scope) = probe.path.split_once("/namespaces/").unwrap();
+    let (namespace, selector) = scope.split_once("/pods?labelSelector").unwrap();
+    let path = format!(
+        "{CUSTOM}/namespaces/{namespace}/metrics/fleet-total:cpu?metricLabelSelector{selector}"
+    );
+    Probe { path, is_json: true, ..probe }
+}
+
 pub async fn run() {
     let (fleet, mut report): (Fleet, Report) = (STANDARD.start().await, Report::default());
     let subject = Subject::start(&fleet, None, "").await;
-    let as_total = |probe: Probe| {
-        let (namespace, selector) = probe
-            .path
-            .split_once("/namespaces/")
-            .unwrap()
-            .1
-            .split_once("/pods?labelSelector")
-            .unwrap();
-        let path = format!(
-            "{CUSTOM}/namespaces/{namespace}/metrics/fleet-total:cpu?metricLabelSelector{selector}"
-        );
-        Probe { path, is_json: true, ..probe }
-    };
     let probes: Vec<Probe> = STANDARD.probes(Work::Usage).into_iter().map(as_total).collect();
     // The first query's load swings, so that the checkpoint is written each minute.
     let swing = |minute: u32| {

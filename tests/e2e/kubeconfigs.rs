@@ -119,7 +119,7 @@ async fn a_command_that_reaches_no_server_names_the_flag() {
     for (list, arguments, cause) in [
         ("plain", "top nodes", "no fleet-metrics answers"),
         ("plain", "top pods", "no fleet-metrics answers"),
-        ("plain", "top pods --sort-by cpu-unused", "only fleet-metrics can tell"),
+        ("plain", "top pods --sort-by cpu-unused", "cannot tell what is unused"),
         ("plain", "clusters", "no fleet-metrics answers"),
         ("down", "clusters", "refused"),
         ("absent", "clusters", "cannot read absent"),

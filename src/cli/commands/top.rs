@@ -132,10 +132,9 @@ pub async fn run(flags: TopFlags, defaults: ServeFlags) -> anyhow::Result<()> {
     );
     let backend: Backend =
         flags.backend.open(defaults, Scope { is_lazy: true, ..Scope::default() }).await?;
-    ensure!(
-        !flags.sorts_by_unused() || !backend.is_foreign,
-        "only fleet-metrics can tell what is unused, and something else serves this metrics API"
-    );
+    if flags.sorts_by_unused() && backend.is_foreign {
+        return Err(no_server("its metrics API cannot tell what is unused"));
+    }
     let path: String = flags.path(&backend);
     if !flags.watch {
         return flags.show(&backend, &path).await;

@@ -141,6 +141,7 @@ async fn a_scrape_that_has_only_just_failed_is_no_fall_in_load() {
         (target == "a/1" || !shared.load(Ordering::Relaxed)).then(|| lines.concat())
     };
     let store = Database::start("prometheus", &["a/1", "a/2"], page).await;
+    store.shows("min(count_over_time(up[1m])) > 3").await;
     let (member, folder) = (without_apis("a", 1), Folder::default());
     folder.write("members", sim::kubeconfig([&member]));
     let rule = json!({
