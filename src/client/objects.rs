@@ -60,15 +60,15 @@ pub fn name_of(object: &Value) -> &str {
     text_at(object, "/metadata/name")
 }
 
-/// Such as `Secret karmada-system/certs`.
+/// Such as `Secret karmada-system/certs`, or for a list `Secret in karmada-system`.
 pub fn describe(object: &Value) -> String {
-    let namespace: &str = text_at(object, "/metadata/namespace");
-    format!(
-        "{} {namespace}{}{}",
-        text_at(object, "/kind"),
-        if namespace.is_empty() { "" } else { "/" },
-        name_of(object)
-    )
+    let kind: &str = text_at(object, "/kind");
+    match (text_at(object, "/metadata/namespace"), name_of(object)) {
+        ("", "") => kind.to_owned(),
+        ("", name) => format!("{kind} {name}"),
+        (namespace, "") => format!("{kind} in {namespace}"),
+        (namespace, name) => format!("{kind} {namespace}/{name}"),
+    }
 }
 
 #[derive(Clone)]

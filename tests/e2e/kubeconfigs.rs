@@ -107,6 +107,8 @@ async fn contexts_are_found_and_named_as_a_person_knows_them() {
         rows[1]
     );
     assert!(through_server("top nodes --cluster=prod").await.unwrap_err().contains("did you mean"));
+    let nested: String = through_server("top nodes --all-contexts").await.unwrap_err();
+    assert!(nested.contains("fleet-metrics itself answers there, so exclude it"), "{nested}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
