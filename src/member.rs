@@ -99,6 +99,11 @@ impl Member {
             || self.sources.is_reached() && pods.is_settled() && nodes.is_settled()
     }
 
+    /// Whether it answers, and its first lists are still being read.
+    pub fn is_listing(&self) -> bool {
+        self.sources.is_reached() && !self.is_settled()
+    }
+
     /// Has the pods of a namespace, or of all, indexed. Returns whether their first list is still to come.
     pub fn expect_index(&self, namespace: Option<&str>) -> bool {
         let can_be_listed: bool = namespace.is_some() || self.scope.namespaces.is_none();

@@ -56,7 +56,9 @@ pub async fn large() {
 pub async fn largest() {
     let layout = Layout { members: 500, namespaces: 33_334, ..STANDARD };
     let (fleet, mut report) = (layout.start().await, Report::default());
+    let began = Instant::now();
     let ours = Subject::start(&fleet, None, "--memory-limit=4Gi").await;
+    report.add(&ours, "time from start to whole answers (s)", began.elapsed().as_secs_f64());
     report.add(&ours, "CPU from start to whole answers (s)", ours.usage().cpu().as_secs_f64());
     for autoscalers in [6_800, 17_000, 34_000, 68_000] {
         let probes: Vec<Probe> =

@@ -38,9 +38,13 @@ impl Subject {
 
     pub async fn launch(fleet: &Fleet, peer: Option<&str>, flags: &str) -> Self {
         let flags: String = format!("{flags} {}", if peer.is_some() { UNLIMITED } else { "" });
-        let server = Server::launch(peer.unwrap_or(our_binary()), &fleet.control_plane, &flags)
-            .when_ready()
-            .await;
+        let server = Server::launch(peer.unwrap_or(our_binary()), &fleet.control_plane, &flags);
+        // The largest fleet takes longer than the tests ever wait.
+        let patient_until: Instant = Instant::now() + Duration::from_secs(300);
+        while server.get("/readyz").await.code != 200 && Instant::now() < patient_until {
+            pause(100).await;
+        }
+        let server: Server = server.when_ready().await;
         let aggregator: Caller = server.caller.with_certificate(&fleet.control_plane.front_proxy);
         Self { server, aggregator, is_ours: peer.is_none() }
     }

@@ -115,6 +115,24 @@ async fn a_list_that_is_slow_but_not_silent_is_reported_and_goes_on() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_server_is_not_ready_while_many_members_are_still_listing() {
+    let slow = |number: usize| {
+        let mut world = World::default();
+        (0..2_600).for_each(|pod| world.put_pod("bulk", &format!("p{pod}"), Default::default()));
+        let member = simulate(&format!("m{number}"), world);
+        // Five later pages take longer than the 30 s that a few slow members are given.
+        member.fail(Fault::Queued(Duration::from_secs(7)), Reach::Containing("continue="));
+        member
+    };
+    let server = Server::standalone(&(0..9).map(slow).collect::<Vec<_>>(), "").await;
+    let clusters: Value = server.get(&format!("{METRICS}/clusters")).await.json();
+    assert!(
+        clusters["items"].as_array().unwrap().iter().any(|it| it["pods"] == 2_600),
+        "{clusters}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_that_is_rebuilt_at_its_address_is_listed_anew() {
     let _turn = real_cluster_turn().await;
     let (old, new) = tokio::join!(Cluster::start(), Cluster::start());

@@ -12,6 +12,10 @@ use crate::query::request::FleetQuery;
 
 /// After this long the server is ready even if some members have not answered.
 const LONGEST_START: Duration = Duration::from_secs(30);
+/// A member whose pods are not indexed yet is asked about every query. With more such members than
+/// this, those requests would take the time that their lists need, so the server waits on.
+const MAX_LISTING: usize = 8;
+const LONGEST_LISTING: Duration = Duration::from_secs(300);
 /// Two scrapes at the usual interval, of a kubelet that samples every 10 to 15 seconds.
 const LONGEST_WARM_UP: Duration = Duration::from_secs(35);
 /// Queries may not come to this replica until the whole rolling update has ended.
@@ -32,14 +36,19 @@ pub async fn run(fleet: Arc<Fleet>, checkpoint_read: impl Future, warms_up: bool
             sleep(Duration::from_secs(1)).await;
         }
     };
-    tokio::join!(
-        clusters.shared.wait_for_status(began + LONGEST_START, is_settled),
-        checkpoint_read,
-        warm_up
-    );
+    let are_few_listing = || {
+        let registry = clusters.registry.load();
+        registry.members.iter().filter(|member| member.is_listing()).count() <= MAX_LISTING
+    };
+    let settle = async {
+        clusters.shared.wait_for_status(began + LONGEST_START, is_settled).await;
+        clusters.shared.wait_for_status(began + LONGEST_LISTING, are_few_listing).await;
+    };
+    tokio::join!(settle, checkpoint_read, warm_up);
     clusters.is_ready.send_replace(true);
     tracing::info!(members = clusters.registry.load().members.len(), "ready");
-    while warms_up && began.elapsed() < KEPT_WARM {
+    let ready_at = Instant::now();
+    while warms_up && ready_at.elapsed() < KEPT_WARM {
         sleep(Duration::from_secs(30)).await;
         has_rates(&fleet, Kind::Node).await;
     }
