@@ -26,9 +26,9 @@ pub struct LostSeries {
 }
 
 /// Its job and its instance.
-type Target<'a> = [Option<&'a str>; 2];
+type JobAndInstance<'a> = [Option<&'a str>; 2];
 
-fn target(point: &VectorPoint) -> Target<'_> {
+fn target(point: &VectorPoint) -> JobAndInstance<'_> {
     ["job", "instance"].map(|label| point.labels.get(label))
 }
 
@@ -61,7 +61,7 @@ pub async fn find(
     // A label that the query rewrites says nothing about where a series ends up.
     let wanted: Vec<&(&str, &str)> =
         wanted.iter().filter(|(label, _)| keeps_label(&query, label)).collect();
-    let down: HashSet<Target<'_>> = down.iter().map(target).collect();
+    let down: HashSet<JobAndInstance<'_>> = down.iter().map(target).collect();
     let mut lost: Vec<LostSeries> = Vec::new();
     for (metric, points) in metrics.iter().zip(&found) {
         let own: Vec<&VectorSelector> =
