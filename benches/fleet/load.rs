@@ -30,6 +30,12 @@ pub struct Measured {
     pub flagged_in_warm_up: usize,
 }
 
+pub fn median(runs: &[Measured], read: fn(&Measured) -> f64) -> f64 {
+    let mut values: Vec<f64> = runs.iter().map(read).collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
 pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1000.0
 }

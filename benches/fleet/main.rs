@@ -34,7 +34,7 @@ use clap::{Parser, ValueEnum};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A scenario that overruns this has gone wrong.
-const LONGEST_SCENARIO: Duration = Duration::from_secs(25 * 60);
+const LONGEST_SCENARIO: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Parser)]
 struct Flags {
@@ -46,7 +46,7 @@ struct Flags {
     /// Another binary with karmada-metrics-adapter's flags, to measure in the same run
     #[arg(long)]
     peer: Option<String>,
-    /// How many runs the medians of `paced` are of
+    /// How many runs the medians of `paced` and `sizes` are of
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..6))]
     runs: u8,
     /// Passed by `cargo bench`
@@ -87,7 +87,7 @@ async fn main() {
         let run = async {
             match scenario {
                 Scenario::Standard => standard::run(peer).await,
-                Scenario::Sizes => sizes::run(peer).await,
+                Scenario::Sizes => sizes::run(peer, flags.runs.into()).await,
                 Scenario::Reaction => reaction::run(peer).await,
                 Scenario::Totals => totals::run().await,
                 Scenario::Large => scale::large().await,

@@ -2,7 +2,7 @@
 
 use crate::floor;
 use crate::layout::{Fleet, Probe, STANDARD, Work};
-use crate::load::{Measured, Pace, Report, measure};
+use crate::load::{Measured, Pace, Report, measure, median};
 use crate::subject::Subject;
 
 /// Each work's encodings follow each other on one server, which starts cold.
@@ -16,12 +16,6 @@ const WINDOW_SECONDS: u64 = 54;
 
 fn probes(work: Work, is_json: bool) -> Vec<Probe> {
     STANDARD.probes(work).into_iter().map(|probe| Probe { is_json, ..probe }).collect()
-}
-
-fn median(runs: &[Measured], read: fn(&Measured) -> f64) -> f64 {
-    let mut values: Vec<f64> = runs.iter().map(read).collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 type Figure = (&'static str, fn(&Measured) -> f64);
