@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::harness::http::{Answer, Caller};
-use crate::harness::pause;
 use crate::harness::process::BINARY;
 use crate::harness::server::Server;
+use crate::harness::{pause, within};
 use crate::layout::{Fleet, Probe, Work};
 
 /// Lifts the peer's limit on requests to members, which would otherwise be all that is measured.
@@ -40,11 +40,8 @@ impl Subject {
         let flags: String = format!("{flags} {}", if peer.is_some() { UNLIMITED } else { "" });
         let server = Server::launch(peer.unwrap_or(our_binary()), &fleet.control_plane, &flags);
         // The largest fleet takes longer than the tests ever wait.
-        let patient_until: Instant = Instant::now() + Duration::from_secs(300);
-        while server.get("/readyz").await.code != 200 && Instant::now() < patient_until {
-            pause(100).await;
-        }
-        let server: Server = server.when_ready().await;
+        let status = async || server.get("/readyz").await.code;
+        within(Duration::from_secs(420), "the server is ready", 200, status).await;
         let aggregator: Caller = server.caller.with_certificate(&fleet.control_plane.front_proxy);
         Self { server, aggregator, is_ours: peer.is_none() }
     }

@@ -32,6 +32,15 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub async fn eventually<T: Debug + PartialEq<U>, U: Debug>(
     what: &str,
     expected: U,
+    probe: impl AsyncFnMut() -> T,
+) {
+    within(PATIENCE, what, expected, probe).await;
+}
+
+pub async fn within<T: Debug + PartialEq<U>, U: Debug>(
+    patience: Duration,
+    what: &str,
+    expected: U,
     mut probe: impl AsyncFnMut() -> T,
 ) {
     let began = Instant::now();
@@ -40,7 +49,7 @@ pub async fn eventually<T: Debug + PartialEq<U>, U: Debug>(
         if seen == expected {
             return;
         }
-        assert!(began.elapsed() < PATIENCE, "{what}: expected {expected:?}, last saw {seen:?}");
+        assert!(began.elapsed() < patience, "{what}: expected {expected:?}, last saw {seen:?}");
         pause(100).await;
     }
 }
