@@ -195,3 +195,28 @@ fn unless<T>(code: u16, outcome: Result<T, ObjectError>) -> Result<Option<T>, Ob
         other => other.map(Some),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_error_names_the_object_or_the_list() {
+        for (verb, metadata, expected) in [
+            ("list", json!({}), "cannot list Secret: "),
+            ("list", json!({"namespace": "shop"}), "cannot list Secret in shop: "),
+            ("get", json!({"name": "certs"}), "cannot get Secret certs: "),
+            (
+                "get",
+                json!({"namespace": "shop", "name": "certs"}),
+                "cannot get Secret shop/certs: ",
+            ),
+        ] {
+            let object = json!({"kind": "Secret", "metadata": metadata});
+            let error = ObjectError { verb, what: describe(&object), failure: Failure::Timeout };
+            assert!(error.to_string().starts_with(expected), "{error}");
+        }
+    }
+}
