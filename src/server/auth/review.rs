@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use k8s_openapi::api::authentication::v1::TokenReview;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
@@ -271,26 +271,26 @@ fn access_key(user: &User, action: Action<'_>) -> ReviewKey {
 
 /// Hashes lists of text. The separators are bytes that UTF-8 never holds, so no two different
 /// inputs run together.
-struct KeyBuilder(Context);
+struct KeyBuilder(Vec<u8>);
 
 impl Default for KeyBuilder {
     fn default() -> Self {
-        Self(Context::new(&SHA256))
+        Self(Vec::with_capacity(256))
     }
 }
 
 impl KeyBuilder {
     fn add(&mut self, list: impl IntoIterator<Item: AsRef<str>>) {
         for text in list {
-            self.0.update(text.as_ref().as_bytes());
-            self.0.update(&[0xff]);
+            self.0.extend_from_slice(text.as_ref().as_bytes());
+            self.0.push(0xff);
         }
-        self.0.update(&[0xfe]);
+        self.0.push(0xfe);
     }
 
     fn finish(self) -> ReviewKey {
         let mut key: ReviewKey = [0; 32];
-        key.copy_from_slice(self.0.finish().as_ref());
+        key.copy_from_slice(digest(&SHA256, &self.0).as_ref());
         key
     }
 }
