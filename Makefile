@@ -13,7 +13,7 @@ test: tools
 
 RELEASE := target/guided/fleet-metrics
 
-$(RELEASE): Cargo.toml Cargo.lock $(shell find src manifests -type f) | tools
+$(RELEASE): Cargo.toml Cargo.lock scripts/build-release $(shell find src manifests -type f) | tools
 	scripts/build-release $@
 
 image: $(RELEASE)
