@@ -115,6 +115,10 @@ impl Layout {
         apps.map(probe).collect()
     }
 
+    pub fn probes_as(self, work: Work, is_json: bool) -> Vec<Probe> {
+        self.probes(work).into_iter().map(|probe| Probe { is_json, ..probe }).collect()
+    }
+
     pub fn whole_list(self) -> Probe {
         let (pods, total) = self
             .probes(Work::Usage)

@@ -14,10 +14,6 @@ const WORKS: [(Work, [&str; 2]); 2] = [
 /// Six rounds of refreshes, and about one of discovery and two of renewed watches.
 const WINDOW_SECONDS: u64 = 54;
 
-fn probes(work: Work, is_json: bool) -> Vec<Probe> {
-    STANDARD.probes(work).into_iter().map(|probe| Probe { is_json, ..probe }).collect()
-}
-
 type Figure = (&'static str, fn(&Measured) -> f64);
 
 const FIGURES: [Figure; 7] = [
@@ -43,7 +39,7 @@ pub async fn run(peer: Option<&str>, runs: usize) {
             drop(last.take());
             let ours = last.insert(Subject::start(&fleet, None, "").await);
             for (at, warm_up) in [(0, 30), (1, 0)] {
-                let mut probes: Vec<Probe> = probes(work, at == 0);
+                let mut probes: Vec<Probe> = STANDARD.probes_as(work, at == 0);
                 // Goes on where the last window ended, three fifths into a round.
                 probes.rotate_left(at * 6_800 * 3 / 5);
                 measured[at].push(
@@ -55,7 +51,7 @@ pub async fn run(peer: Option<&str>, runs: usize) {
         let (ours, mut floors) = (last.unwrap(), Vec::new());
         for (at, name) in names.into_iter().enumerate() {
             show(&ours, name, &measured[at], &FIGURES);
-            let probe: Probe = probes(work, at == 0).swap_remove(0);
+            let probe: Probe = STANDARD.probes_as(work, at == 0).swap_remove(0);
             floors.push((floor::start(&fleet, &ours, &probe).await, vec![probe; 6_800], name));
         }
         drop(ours);
@@ -70,11 +66,10 @@ pub async fn run(peer: Option<&str>, runs: usize) {
     if peer.is_some() {
         let peer = Subject::start(&fleet, peer, "").await;
         for ((work, names), at) in WORKS.into_iter().flat_map(|work| [(work, 0), (work, 1)]) {
+            let probes: Vec<Probe> = STANDARD.probes_as(work, at == 0);
             let mut measured: Vec<Measured> = Vec::new();
             for _ in 0..runs {
-                measured.push(
-                    measure(&fleet, &peer, &probes(work, at == 0), Pace::Autoscaler, [3, 10]).await,
-                );
+                measured.push(measure(&fleet, &peer, &probes, Pace::Autoscaler, [3, 10]).await);
             }
             show(&peer, names[at], &measured, &FIGURES[..6]);
         }
