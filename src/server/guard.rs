@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::response::Response;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use tokio::time::{Instant, timeout_at};
 
 use super::app::App;
@@ -24,11 +24,13 @@ use crate::model::query::MEMBER_READ_HEADER;
 /// Lets a handler that stopped waiting at the deadline still send what it has.
 const WRAP_UP: Duration = Duration::from_millis(500);
 
+static AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+
 /// No route reads a request's body.
 pub async fn guard(app: Arc<App>, mut request: Parts, peer: Arc<Peer>) -> Response {
     let began = Instant::now();
     let mut audit_id: HeaderValue =
-        request.headers.get("audit-id").cloned().unwrap_or_else(new_audit_id);
+        request.headers.get(&AUDIT_ID).cloned().unwrap_or_else(new_audit_id);
     // This keeps it out of HTTP/2's table, where it would push out the headers that repeat.
     audit_id.set_sensitive(true);
     let accept: Option<HeaderValue> = request.headers.get(header::ACCEPT).cloned();
@@ -44,7 +46,7 @@ pub async fn guard(app: Arc<App>, mut request: Parts, peer: Arc<Peer>) -> Respon
     }
     let headers: &mut HeaderMap = response.headers_mut();
     headers.entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-cache, private"));
-    headers.insert("audit-id", audit_id);
+    headers.insert(&AUDIT_ID, audit_id);
     app.telemetry.record(uri.path(), &response, began.elapsed());
     // The query string stays out of the log: careless clients put tokens there.
     tracing::debug!(%method, path = uri.path(), code = response.status().as_u16(), took = ?began.elapsed(), "request");
@@ -52,7 +54,7 @@ pub async fn guard(app: Arc<App>, mut request: Parts, peer: Arc<Peer>) -> Respon
 }
 
 async fn admit(app: &Arc<App>, request: &mut Parts, peer: &Peer) -> Result<Response, ApiError> {
-    if request.headers.contains_key(MEMBER_READ_HEADER) {
+    if request.headers.keys().any(|name| name.as_str() == MEMBER_READ_HEADER) {
         return Err(ApiError::new(
             StatusCode::LOOP_DETECTED,
             "this is a fleet's merged view, and cannot be a member of a fleet",

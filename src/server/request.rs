@@ -1,6 +1,7 @@
 //! Reads a request the way kube-apiserver does. Authorization and routing both use this one
 //! reading, so they cannot disagree about what was asked.
 
+use std::borrow::Cow;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ const MAX_PATH_BYTES: usize = 2 << 10;
 pub struct RequestInfo {
     /// Percent-decoded.
     pub path: String,
-    pub verb: String,
+    pub verb: Cow<'static, str>,
     /// `None` for paths such as `/apis` and `/healthz`.
     pub target: Option<Target>,
     pub deadline: Instant,
@@ -53,7 +54,7 @@ impl RequestInfo {
             .map_err(|_| ApiError::bad_request("the path is not UTF-8"))?;
         let mut info = Self {
             path: path.into_owned(),
-            verb: method.as_str().to_ascii_lowercase(),
+            verb: Cow::default(),
             target: None,
             deadline: Instant::now(),
             parameters: form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
@@ -66,9 +67,10 @@ impl RequestInfo {
         info.deadline += timeout
             .filter(|asked| !asked.is_zero())
             .map_or(LONGEST_REQUEST, |asked| asked.min(LONGEST_REQUEST));
-        if let Some((verb, target)) = info.read_target(method) {
-            (info.verb, info.target) = (verb.to_owned(), Some(target));
-        }
+        (info.verb, info.target) = match info.read_target(method) {
+            Some((verb, target)) => (verb.into(), Some(target)),
+            None => (method.as_str().to_ascii_lowercase().into(), None),
+        };
         Ok(info)
     }
 
@@ -185,7 +187,10 @@ mod tests {
             let uri: Uri = format!("/apis/g/v/{rest}").parse().unwrap();
             let info = RequestInfo::parse(&method.parse().unwrap(), &uri).unwrap();
             let Target { namespace, resource, name, subresource, .. } = info.target.unwrap();
-            assert_eq!([info.verb, namespace, resource, name, subresource].join("/"), expected);
+            assert_eq!(
+                [info.verb.into_owned(), namespace, resource, name, subresource].join("/"),
+                expected
+            );
         }
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! moka in place of the two generations costs each query more CPU.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -82,8 +82,8 @@ pub struct ReviewCache<T>(Mutex<Generations<T>>);
 impl<T> Default for ReviewCache<T> {
     fn default() -> Self {
         Self(Mutex::new(Generations {
-            young: HashMap::new(),
-            old: HashMap::new(),
+            young: HashMap::default(),
+            old: HashMap::default(),
             began: Instant::now(),
         }))
     }

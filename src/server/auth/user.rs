@@ -55,12 +55,12 @@ impl User {
 }
 
 /// The non-empty values of one header, each line whole.
-pub fn header_lines<'a>(
-    headers: &'a HeaderMap,
-    name: &str,
-) -> impl Iterator<Item = String> + use<'a> {
-    let lines = headers.get_all(name).into_iter().filter(|value| !value.is_empty());
-    lines.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+pub fn header_lines(headers: &HeaderMap, name: &str) -> impl Iterator<Item = String> {
+    // A request has few headers, and a lookup would first parse and hash the name.
+    let named = headers.iter().filter(|(own, _)| own.as_str().eq_ignore_ascii_case(name));
+    named
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned())
 }
 
 /// Adds the headers whose names begin with `prefix`, which must be in lower case.

@@ -16,7 +16,7 @@ use crate::server::status::ApiError;
 pub type Handled = Result<Response, ApiError>;
 
 pub fn require_read(call: &Call) -> Result<(), ApiError> {
-    match call.info.verb.as_str() {
+    match &*call.info.verb {
         "get" | "list" => Ok(()),
         "" => Err(ApiError::not_allowed("this method")),
         other => Err(ApiError::not_allowed(other)),
