@@ -1,5 +1,5 @@
-// In the benchmark `paced`, glibc's allocator takes 5% more CPU and 9 MiB more. jemalloc takes 11 MiB
-// less, but fixes the page size when it is built, so one arm64 image would not run on every kernel.
+// In the benchmark `paced`, glibc's allocator takes 5% more CPU and 9 MiB more. docs/performance.md
+// says why this is not jemalloc.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
