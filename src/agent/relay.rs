@@ -100,7 +100,7 @@ impl Relay {
             asked.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
         let accept = asked.headers().get(header::ACCEPT).cloned();
         request.headers_mut().extend(accept.map(|value| (header::ACCEPT, value)));
-        request.headers_mut().insert(MEMBER_READ_HEADER, 1.into());
+        request.headers_mut().insert(&MEMBER_READ_HEADER, 1.into());
         let (head, body) = match self.member.send(request).await {
             Ok(reply) => reply.into_parts(),
             Err(failure) => {

@@ -1,11 +1,13 @@
 //! What can be asked of one cluster. A query is also the key of a cache entry.
 
+use http::HeaderName;
+
 use super::labels::Labels;
 use super::selector::Selector;
 
 /// Marks each request to a member. Any fleet-metrics answers it with 508, so that no fleet's merged
 /// answers are read as a member's.
-pub const MEMBER_READ_HEADER: &str = "fleet-metrics-member-read";
+pub static MEMBER_READ_HEADER: HeaderName = HeaderName::from_static("fleet-metrics-member-read");
 pub const LOOP_DETECTED: u16 = 508;
 
 /// The three metrics API groups.

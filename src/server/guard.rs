@@ -54,7 +54,7 @@ pub async fn guard(app: Arc<App>, mut request: Parts, peer: Arc<Peer>) -> Respon
 }
 
 async fn admit(app: &Arc<App>, request: &mut Parts, peer: &Peer) -> Result<Response, ApiError> {
-    if request.headers.keys().any(|name| name.as_str() == MEMBER_READ_HEADER) {
+    if request.headers.contains_key(&MEMBER_READ_HEADER) {
         return Err(ApiError::new(
             StatusCode::LOOP_DETECTED,
             "this is a fleet's merged view, and cannot be a member of a fleet",

@@ -44,7 +44,7 @@ impl Connection {
     pub fn set_access(&self, access: Result<&Access, &String>) {
         let marked: Result<Access, &String> = access.cloned().map(|mut marked| {
             *self.access.lock() = Some(marked.clone());
-            marked.headers.push((MEMBER_READ_HEADER.to_owned(), "1".to_owned()));
+            marked.headers.push((MEMBER_READ_HEADER.to_string(), "1".to_owned()));
             marked
         });
         self.client.replace(marked.as_ref().map_err(|reason| *reason));
