@@ -21,6 +21,7 @@ use crate::member::cache::Keys;
 use crate::member::context::Settings;
 use crate::member::index::{Census, Coverage};
 use crate::member::outcome::{Earlier, Outcome, Samples};
+use crate::member::source::SourceKind;
 use crate::member::{Asked, Member};
 use crate::model::failure::Failure;
 use crate::model::pod::{PodDetails, Stage};
@@ -226,7 +227,10 @@ impl FanOut<'_> {
                 false => max_hold.map_or(Duration::MAX, |hold| hold.max(max_stale)),
             },
             skips_nan: self.policy.and_then(Policy::by_rule).is_some_and(|it| it != Merge::Sum),
-            is_absent_zero: self.rule().is_absent_zero && query.kind().is_none(),
+            // A pod that is scraped gives the zero itself, so "no such series" means that none was.
+            is_absent_zero: self.rule().is_absent_zero
+                && query.kind().is_none()
+                && member.sources.of(query).is_some_and(|it| it.kind() != SourceKind::Scraped),
             now: Instant::now(),
         }
     }

@@ -98,7 +98,8 @@ impl Reason {
         match self {
             Self::NotReady(..) => Some("mend it, or move its replicas"),
             Self::NoRoute(_) => Some("run an agent in it, or exclude it"),
-            Self::Denied | Self::OffersNothing => Some("check its metrics adapter"),
+            Self::Denied => Some("check its metrics adapter, or the pods that are scraped"),
+            Self::OffersNothing => Some("check its metrics adapter"),
             Self::Failed(failure)
             | Self::PodsUnsampled(failure, _)
             | Self::PodsUnlisted(failure) => failure.cure(),

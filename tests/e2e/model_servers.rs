@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use fleet_metrics::client::kubeconfig;
 use fleet_metrics::sim::world::{Workload, World};
 use fleet_metrics::sim::{self, SimMember};
 use parking_lot::Mutex;
@@ -123,6 +124,44 @@ async fn the_guides_triggers_rest_at_zero_wake_and_follow_the_load() {
     pods.iter().for_each(|page| *page.lock() = vllm(0, 0, 0.25));
     eventually("idle", "0 0 0 0.5", read).await;
     eventually("the least", 1, replicas).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_a_gateway_that_is_scraped_has_an_empty_queue() {
+    let _turn = real_cluster_turn().await;
+    let (edge, folder) = (Edge::start().await, Folder::default());
+    edge.cluster.add_namespace("llm").await;
+    let gateway = add_pod(&edge, "vllm-epp", ["192.0.2.7", "9090"], &queue("Org/Model", 3)).await;
+    add_pod(&edge, "not-in-the-config", ["192.0.2.9", "9090"], &queue("Org/Model", 3)).await;
+    folder.write("members", kubeconfig::render([("a", &edge.cluster.admin.access)]));
+    let flags: String = format!("--config={EXAMPLES}/config.yaml --max-stale=2s");
+    let server: Server = Server::standalone_in(folder, &flags).await;
+    let queue_of = |service: &str| {
+        format!("{CUSTOM}/namespaces/llm/services/{service}/llm_d_epp_flow_control_queue_size")
+    };
+    let path: String = queue_of("vllm-epp");
+    server.settles(&path, "vllm-epp=3").await;
+    for service in ["misspelt", "not-in-the-config"] {
+        assert_eq!(server.brief(&queue_of(service)).await, "404", "{service}");
+    }
+
+    *gateway.lock() = "go_goroutines 9\n".to_owned();
+    server.settles(&path, "vllm-epp=0").await;
+    *gateway.lock() = "<html>".to_owned();
+    server.settles(&path, "vllm-epp=0 !").await;
+    let warnings: String = server.get(&path).await.warnings();
+    assert!(warnings.contains("not Prometheus text"), "{warnings}");
+
+    *gateway.lock() = queue("Org/Model", 7);
+    server.settles(&path, "vllm-epp=7").await;
+    let slice: &str = "/apis/discovery.k8s.io/v1/namespaces/llm/endpointslices/vllm-epp";
+    edge.cluster.patch(slice, json!({"endpoints": []})).await;
+    eventually("a gateway that is not Ready", "404", async || {
+        let seen: String = server.brief(&path).await;
+        assert!(["vllm-epp=7", "vllm-epp=7 !", "404"].contains(&&*seen), "{seen}");
+        seen
+    })
+    .await;
 }
 
 async fn serve(members: &[SimMember], config: Value, flags: &str) -> Server {

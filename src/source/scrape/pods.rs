@@ -301,23 +301,19 @@ impl PodSum {
             .as_ref()
             .map(|previous| (&previous.content, (latest.at - previous.at).as_secs_f64()));
         let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
-        let (part, window): (f64, Option<i64>) = match latest
-            .content
-            .value(metric, selector, previous)
-        {
-            // Only a scrape that works now shows that the series is absent.
-            PodValue::Absent | PodValue::Vanished
-                if self.rule.is_absent_zero && scrapes.missing_sample.is_none() =>
-            {
-                (0.0, None)
+        // While scrapes fail, that is the cause, whatever the last good one lacked.
+        let failure: Option<MissingSample> =
+            scrapes.missing_sample.clone().map(|it| MissingSample { stale_for: None, ..it });
+        let value: PodValue = latest.content.value(metric, selector, previous);
+        let (part, window): (f64, Option<i64>) = match value {
+            PodValue::Absent if !self.rule.is_absent_zero => return scrapes.missing_sample,
+            PodValue::Absent | PodValue::Vanished | PodValue::Unknown(_) if failure.is_some() => {
+                return failure;
             }
-            PodValue::Absent if self.rule.is_absent_zero => {
-                return scrapes.missing_sample.map(|it| MissingSample { stale_for: None, ..it });
-            }
-            PodValue::Absent => return scrapes.missing_sample,
-            PodValue::Vanished => {
+            PodValue::Vanished if !self.rule.is_absent_zero => {
                 return Some(MissingSample::missing("it has stopped serving this metric"));
             }
+            PodValue::Absent | PodValue::Vanished => (0.0, None),
             PodValue::Unknown(cause) => return Some(MissingSample::missing(cause)),
             PodValue::Gauge(value) => (value, None),
             PodValue::Rate(value) => (value, window),
