@@ -5,6 +5,7 @@ pub mod endpoint;
 mod endpoint_slice;
 pub mod families;
 pub mod kubelet;
+mod pod_sum;
 mod pods;
 mod steadiness;
 mod targets;

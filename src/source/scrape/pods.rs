@@ -11,8 +11,9 @@ use tokio::time::Instant;
 use super::declaration::ScrapeConfig;
 use super::endpoint::scrape_path;
 use super::endpoint_slice::EndpointSlice;
-use super::families::{Families, PodValue};
-use super::targets::{ScrapeTarget, Scrapes, Targets, missing_for};
+use super::families::Families;
+use super::pod_sum::PodSum;
+use super::targets::{ScrapeTarget, Targets, missing_for};
 use crate::member::source::{FetchProgress, Fetched, Source, SourceKind};
 use crate::member::store::{Rows, Stores};
 use crate::model::failure::Failure;
@@ -23,8 +24,7 @@ use crate::model::query::{Query, Series};
 use crate::model::quota::Reservation;
 use crate::model::readings::{MissingSample, Readings};
 use crate::model::rule::ReadingRule;
-use crate::model::selector::Selector;
-use crate::model::value::{CustomValue, Merge, Reading, ValueContext};
+use crate::model::value::{CustomValue, Merge, ValueContext};
 use crate::source::connection::Connection;
 
 const MAX_ADVERTISED_NAMES: usize = 5_000;
@@ -186,7 +186,7 @@ impl PodSource {
         };
         for (name, labels, pods) in &subjects {
             let (first_missing, mut unknown): (usize, usize) = (answer.missing.len(), 0);
-            let mut total = PodSum { rule, ..PodSum::default() };
+            let mut total = PodSum::new(rule);
             let mut report = |pod: &str, missing_sample: MissingSample| {
                 answer
                     .missing
@@ -272,77 +272,5 @@ impl PodSource {
                 .collect()
         };
         Ok(picked.map(|((_, name), labels)| (name.clone(), labels.clone(), ready(name))).collect())
-    }
-}
-
-/// The values of one object's pods, added up.
-#[derive(Default)]
-struct PodSum {
-    rule: ReadingRule,
-    sum: Option<f64>,
-    pods: usize,
-    /// For a mean: the observations a second that `sum` is to be divided by.
-    count: Option<f64>,
-    /// The oldest pod's timestamp and window.
-    oldest: Option<(i64, Option<i64>)>,
-}
-
-impl PodSum {
-    /// Returns what is wrong with this pod's part, if anything.
-    fn add(
-        &mut self,
-        scrapes: Scrapes<Families>,
-        metric: &str,
-        selector: &Selector,
-    ) -> Option<MissingSample> {
-        let Some(latest) = &scrapes.latest else { return scrapes.missing_sample };
-        let previous = scrapes
-            .earlier
-            .as_ref()
-            .map(|previous| (&previous.content, (latest.at - previous.at).as_secs_f64()));
-        let window: Option<i64> = previous.map(|(_, seconds)| seconds.round() as i64);
-        // While scrapes fail, that is the cause, whatever the last good one lacked.
-        let failure: Option<MissingSample> =
-            scrapes.missing_sample.clone().map(|it| MissingSample { stale_for: None, ..it });
-        let value: PodValue = latest.content.value(metric, selector, previous);
-        let (part, window): (f64, Option<i64>) = match value {
-            PodValue::Absent if !self.rule.is_absent_zero => return scrapes.missing_sample,
-            PodValue::Absent | PodValue::Vanished | PodValue::Unknown(_) if failure.is_some() => {
-                return failure;
-            }
-            PodValue::Vanished if !self.rule.is_absent_zero => {
-                return Some(MissingSample::missing("it has stopped serving this metric"));
-            }
-            PodValue::Absent | PodValue::Vanished => (0.0, None),
-            PodValue::Unknown(cause) => return Some(MissingSample::missing(cause)),
-            PodValue::Gauge(value) => (value, None),
-            PodValue::Rate(value) => (value, window),
-            PodValue::Mean { total, count } => {
-                *self.count.get_or_insert(0.0) += count;
-                (total, window)
-            }
-        };
-        let is_largest: bool = self.rule.is_shared_by_pods && self.count.is_none();
-        self.sum =
-            Some(self.sum.map_or(part, |sum| if is_largest { sum.max(part) } else { sum + part }));
-        let timestamp: i64 = latest
-            .content
-            .timestamp(metric)
-            .filter(|own| *own < latest.timestamp)
-            .unwrap_or(latest.timestamp);
-        self.pods += 1;
-        self.oldest = self.oldest.into_iter().chain([(timestamp, window)]).min();
-        scrapes.missing_sample
-    }
-
-    /// `None` if no pod has the metric, or if it is the mean of no observations.
-    fn reading(&self) -> Option<Result<Reading, crate::model::quantity::QuantityError>> {
-        let value: f64 = self.sum.filter(|_| self.count != Some(0.0))? / self.count.unwrap_or(1.0);
-        let (timestamp, window_seconds) = self.oldest?;
-        Some(format!("{value:.9}").parse().map(|value| Reading {
-            value,
-            timestamp: Some(timestamp),
-            window_seconds,
-        }))
     }
 }

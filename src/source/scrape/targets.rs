@@ -44,7 +44,7 @@ pub struct TargetScrape<T> {
     pub at: Instant,
     /// In Unix seconds.
     pub timestamp: i64,
-    _reservation: Reservation,
+    pub _reservation: Reservation,
 }
 
 impl<T> TargetScrape<T> {
