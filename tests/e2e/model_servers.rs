@@ -148,9 +148,12 @@ async fn only_a_gateway_that_is_scraped_has_an_empty_queue() {
     *gateway.lock() = "go_goroutines 9\n".to_owned();
     server.settles(&path, "vllm-epp=0").await;
     *gateway.lock() = "<html>".to_owned();
-    server.settles(&path, "vllm-epp=0 !").await;
-    let warnings: String = server.get(&path).await.warnings();
-    assert!(warnings.contains("not Prometheus text"), "{warnings}");
+    eventually("the scrape's failure is named", true, async || {
+        let answer = server.get(&path).await;
+        assert!(answer.numbers() == [0.0] && !answer.warnings().contains("stopped"), "{answer:?}");
+        answer.warnings().contains("not Prometheus text")
+    })
+    .await;
 
     *gateway.lock() = queue("Org/Model", 7);
     server.settles(&path, "vllm-epp=7").await;
