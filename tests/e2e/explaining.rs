@@ -154,7 +154,7 @@ async fn the_log_and_the_history_tell_of_a_night() {
     let history: String = shown(&format!("explain {WEB_HITS} --since=1h --kubeconfig={own}")).await;
     assert_has(
         &history,
-        &["150 |", "|!!!", "Z whole 100 1", "Z flagged 100 1", "Z refused -", "Z whole 150 1"],
+        &["150 |", "!!!!", "Z whole 100 1", "Z flagged 100 1", "Z refused -", "Z whole 150 1"],
     );
 }
 
